@@ -1,0 +1,40 @@
+"""The `data` group."""
+
+from dataclasses import dataclass
+
+from jaxgpt.config.setting import setting
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """What to train on."""
+
+    path: str | None = setting(
+        None,
+        'An indexed dataset\'s prefix, a text or JSON Lines file, or a blend such as "0.7 a 0.3 b". '
+        "`builtin:python` is the text of Python's standard library, and `builtin:mock` is random tokens.",
+    )
+    split: str = setting("969,30,1", "Shares of `path`'s documents for training, validation and test.")
+    train_path: str | None = setting(None, "Training data, used whole, in place of `path` and `split`.")
+    valid_path: str | None = setting(
+        None, "Validation data, used whole, in place of `split`'s share. Each dataset gets a loss of its own."
+    )
+    test_path: str | None = setting(None, "Test data, used whole, in place of `split`'s share.")
+    json_key: str = setting("text", "The field that holds the text, when a path is a JSON Lines or Parquet file.")
+    tokenizer: str = setting("byte", "`byte`, a hub name, a folder or a tokenizer file.")
+    tokenizer_type: str = setting(
+        "auto",
+        "How to read `tokenizer`. `null` reads integers, and takes their number as `tokenizer`.",
+        choices=("auto", "huggingface", "gpt2_bpe", "sentencepiece", "wordpiece_lower", "wordpiece_cased", "null"),
+    )
+    merge_file: str | None = setting(None, "The merges.txt that goes with a vocab.json given as `tokenizer`.")
+    cache_dir: str | None = setting(None, "Where indexes and tokenized text are kept. Unset: the user's cache folder.")
+    allow_new_order: bool = setting(
+        False,
+        "If the training data, its weights, the seed or the sequence length differ from the checkpoint's, "
+        "start a new sample order at that step. Otherwise that is an error.",
+    )
+    num_workers: int = setting(2, "Threads that read batches ahead. 0 reads in the training thread.", least=0)
+    eod_mask_loss: bool = setting(False, "No loss where the input is the end-of-document token.")
+    reset_attention_mask: bool = setting(False, "Tokens attend only within their own document.")
+    reset_position_ids: bool = setting(False, "Positions start again with each document.")

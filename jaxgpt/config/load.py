@@ -1,0 +1,136 @@
+"""From a preset or a file, and flags, to a checked `Config`."""
+
+import contextlib
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxgpt.config.schema import GROUPS, SETTINGS, Config, flatten, merge, parse_values
+from jaxgpt.errors import UserError, did_you_mean
+from jaxgpt.json_files import check_format, read_json_object
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+Values = dict[str, Any]
+
+BYTE_VOCABULARY = 257
+WORKDIR_FORMAT = 1
+"""Of a run's config.json and metrics.jsonl together."""
+_INHERITED = "_jaxgpt_preset"
+
+# An inherited value for the first key belongs to the values of the others, so it lapses when those are changed.
+_FOLLOWERS = {
+    "train.micro_batch_size": ("train.accumulation_steps",),
+    "model.ffn_hidden_size": ("model.hidden_size", "model.activation"),
+    "model.vocab_size": ("data.tokenizer", "data.tokenizer_type"),
+}
+
+
+def default_config(preset: str | None = None) -> "ConfigDict":
+    """Every key at its default, or as a preset has it: the start of a config file's `get_config`."""
+    from ml_collections import ConfigDict, config_dict
+
+    config = ConfigDict({group: ConfigDict() for group in GROUPS})
+    stated = _over(*_read(_locate(preset))) if preset else {}
+    for key, setting in SETTINGS.items():
+        group, name = key.split(".")
+        value = stated.get(key, setting.default)
+        config[group][name] = config_dict.placeholder(setting.kind) if value is None else value
+    vars(config)[_INHERITED] = stated  # so that edits can be told from the preset, and act as flags do
+    return config.lock()
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _preset_folder().glob("*.py"))
+
+
+def load_config(source: "str | Path | ConfigDict" = "tiny", flags: Mapping[str, Any] | None = None) -> Config:
+    """Read a preset's name, a config file, a run's config.json or a ConfigDict, and set `flags` over it."""
+    flags = parse_values(flags or {})
+    if isinstance(source, str | Path):
+        path = _locate(str(source))
+        name, (inherited, own) = _name(path), _read(path)
+    else:
+        name, (inherited, own) = "config", _split(source)
+    changes = merge(own, flags)
+    stated = _over(inherited, changes)
+    if not stated.get("model.vocab_size") and stated.get("data.tokenizer", "byte") == "byte":
+        stated["model.vocab_size"] = BYTE_VOCABULARY
+    return Config.build(stated, name, frozenset(flags), frozenset(changes))
+
+
+def _over(inherited: Values, changes: Values) -> Values:
+    def is_changed(key: str) -> bool:
+        return key in changes and changes[key] != inherited.get(key, SETTINGS[key].default)
+
+    lapsed = [key for key, leaders in _FOLLOWERS.items() if any(map(is_changed, leaders))]
+    return merge({key: value for key, value in inherited.items() if key not in lapsed}, changes)
+
+
+def _preset_folder() -> Path:
+    packaged = Path(__file__).resolve().with_name("presets")
+    return packaged if packaged.is_dir() else packaged.parents[2] / "configs"
+
+
+def _locate(source: str) -> Path:
+    if source in preset_names():
+        return _preset_folder() / f"{source}.py"
+    path = Path(source).expanduser()
+    for file in (path, path / "config.json") if source else ():  # the second is a workdir's
+        if file.is_file():
+            return file.resolve()
+    raise UserError(
+        f"The config {source!r} is not a preset, a file or a run's workdir.{did_you_mean(source, preset_names())} "
+        f"The presets are {', '.join(preset_names())}."
+    )
+
+
+def _name(path: Path) -> str:
+    """A run's config.json remembers its preset's."""
+    name = read_json_object(path).get("name") if path.name == "config.json" else None
+    return name if isinstance(name, str) and Path(name).name == name.strip(".") != "" else path.stem
+
+
+def _read(path: Path) -> tuple[Values, Values]:
+    """What a file inherits (all of a preset, or of an earlier run), and what its author set over that."""
+    if path.suffix.lower() not in (".py", ".json"):
+        raise UserError(f"{path} is not a config file. Give a .py file with get_config(), or a run's config.json.")
+    content = read_json_object(path) if path.suffix.lower() == ".json" else None  # its errors name the file
+    try:
+        if content is not None:
+            return (_of_run(content), {}) if "format" in content else ({}, _changed(content, {}))
+        definitions = runpy.run_path(str(path))
+        if "get_config" not in definitions:
+            raise UserError("it must define get_config(), which returns a ConfigDict.")
+        inherited, own = _split(definitions["get_config"]())
+        return (_over(inherited, own), {}) if path.parent == _preset_folder() else (inherited, own)
+    except Exception as error:
+        kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+        raise UserError(f"In the config file {path}: {kind}{error}") from error
+
+
+def _split(config: "ConfigDict") -> tuple[Values, Values]:
+    inherited = vars(config).get(_INHERITED, {})
+    return inherited, _changed(config.to_dict(), inherited)
+
+
+def _of_run(content: Mapping[str, Any]) -> Values:
+    """A run's config.json is resolved. Sizes that only followed from others must follow an override again."""
+    if "micro_batches" in content:
+        raise UserError("it is a strategy file. Give it as --config.parallel.strategy, beside the model's --config.")
+    check_format(content, WORKDIR_FORMAT, "it")
+    stated = _changed({name: content[name] for name in GROUPS if name in content}, {})
+    config = Config.build(stated)
+    for key, value in list(stated.items()):
+        if follows := SETTINGS[key].follows:
+            with contextlib.suppress(UserError):  # it can't follow, so it was set
+                if follows(getattr(config, key.split(".")[0])) == value:
+                    del stated[key]
+    return stated
+
+
+def _changed(groups: Mapping[str, Any], base: Values) -> Values:
+    values = parse_values(flatten(groups))
+    return {key: value for key, value in values.items() if value != base.get(key, SETTINGS[key].default)}

@@ -1,0 +1,61 @@
+"""The `optimizer` group."""
+
+from dataclasses import dataclass
+
+from jaxgpt.config.setting import setting
+from jaxgpt.errors import UserError
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW, its schedules, and the fp16 loss scale."""
+
+    lr: float = setting(6e-4, "Peak learning rate.", least=0)
+    min_lr: float = setting(None, "Rate at the end of decay. Unset: lr / 10.", least=0, follows=lambda o: o.lr / 10)
+    warmup_init_lr: float = setting(0.0, "Rate at the start of warm-up.", least=0)
+    warmup_iters: int | None = setting(None, "Warm-up length in steps. Unset: no warm-up.", least=0)
+    warmup_samples: int | None = setting(None, "Warm-up length in samples.", least=0)
+    warmup_fraction: float | None = setting(None, "Warm-up length as a share of the decay length.", least=0, most=1)
+    decay_style: str = setting(
+        "cosine", "How the rate falls.", choices=("constant", "linear", "cosine", "inverse-square-root", "WSD")
+    )
+    decay_iters: int | None = setting(None, "The step at which decay ends. Unset: the end of the run.", least=1)
+    decay_samples: int | None = setting(None, "The same in samples.", least=1)
+    wsd_decay_iters: int | None = setting(None, "Length in steps of WSD's final decay.", least=1)
+    wsd_decay_samples: int | None = setting(None, "The same in samples.", least=1)
+    wsd_decay_style: str = setting(
+        "exponential", "Shape of WSD's final decay.", choices=("linear", "cosine", "exponential", "minus_sqrt")
+    )
+    weight_decay: float = setting(0.1, "Decoupled weight decay. Biases and norms are exempt.", least=0)
+    weight_decay_style: str = setting(
+        "constant", "How weight decay moves from its start to its end value.", choices=("constant", "linear", "cosine")
+    )
+    start_weight_decay: float = setting(
+        None, "Weight decay at the start. Unset: `weight_decay`.", least=0, follows=lambda o: o.weight_decay
+    )
+    end_weight_decay: float = setting(
+        None, "Weight decay at the end of the run. Unset: `weight_decay`.", least=0, follows=lambda o: o.weight_decay
+    )
+    beta1: float = setting(0.9, "Decay of Adam's first moment.", least=0, below=1)
+    beta2: float = setting(0.95, "Decay of Adam's second moment.", least=0, below=1)
+    eps: float = setting(1e-8, "Added to Adam's denominator.", above=0)
+    clip_grad: float = setting(1.0, "Greatest global norm of the gradient. 0 turns clipping off.", least=0)
+    loss_scale: float | None = setting(None, "A constant loss scale for fp16. Unset: dynamic.", above=0)
+    initial_loss_scale: float = setting(2.0**32, "Where the dynamic loss scale starts.", above=0)
+    min_loss_scale: float = setting(1.0, "Floor of the dynamic loss scale.", above=0)
+    loss_scale_window: int = setting(1000, "Clean steps after which the dynamic scale doubles.", least=1)
+    hysteresis: int = setting(2, "Overflows after which the dynamic scale starts to halve.", least=1)
+
+    def check(self) -> None:
+        for name in ("min_lr", "warmup_init_lr"):
+            if getattr(self, name) > self.lr:
+                raise UserError(f"optimizer.{name}={getattr(self, name)} is above optimizer.lr={self.lr}. Lower it.")
+        if self.decay_style == "WSD" and self.wsd_decay_iters is None and self.wsd_decay_samples is None:
+            raise UserError("optimizer.decay_style=WSD needs the final decay's length: set optimizer.wsd_decay_iters.")
+        if self.weight_decay_style == "constant" and self.start_weight_decay != self.end_weight_decay:
+            raise UserError(
+                "optimizer.start_weight_decay and optimizer.end_weight_decay differ, but "
+                "optimizer.weight_decay_style is constant. Set it to linear or cosine."
+            )
+        if self.min_loss_scale > self.initial_loss_scale:
+            raise UserError("optimizer.min_loss_scale is above optimizer.initial_loss_scale. Lower it.")

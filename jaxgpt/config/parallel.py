@@ -1,0 +1,67 @@
+"""The `parallel` and `compiler` groups: how the step runs, never what it computes."""
+
+from dataclasses import dataclass
+
+from jaxgpt.config.setting import setting
+from jaxgpt.errors import UserError
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """How the work is laid out. Data parallelism takes the devices that are left."""
+
+    tensor: int = setting(1, "Devices that share each layer's matrices.", least=1)
+    strided: bool = setting(False, "A tensor group is strided ranks, not adjacent ones.")
+    sequence: bool = setting(False, "Split the residual stream along the sequence within a tensor group.")
+    zero: int = setting(
+        0, "ZeRO stage: 1 splits the optimizer, 2 also the gradients, 3 also the weights.", choices=(0, 1, 2, 3)
+    )
+    vocab_tensor: int = setting(
+        None, "Tensor degree of the embedding and head. Unset: `tensor`.", least=1, follows=lambda p: p.tensor
+    )
+    vocab_zero3: bool = setting(
+        None, "ZeRO-3 for the embedding and head. Unset: as the layers.", follows=lambda p: p.zero == 3
+    )
+    pipeline: int = setting(1, "Pipeline stages.", least=1)
+    schedule: str = setting("1f1b", "The pipeline's schedule.", choices=("gpipe", "1f1b"))
+    virtual_stages: int = setting(1, "Interleaved chunks of layers on each stage.", least=1)
+    stage_layers: str | None = setting(None, 'Layers in each chunk, in model order, such as "3,2". Unset: even.')
+    domino: int = setting(1, "Pieces of a micro-batch that hide each other's tensor collectives. 1 is off.", least=1)
+    recompute: str = setting(
+        "none",
+        "What the backward pass computes again: `selective` the MLP's first matmul, `full` the whole layer.",
+        choices=("none", "selective", "full"),
+    )
+    recompute_layers: int | None = setting(
+        None, "Recompute only this many layers at the start of each chunk. Unset: all.", least=0
+    )
+    strategy: str | None = setting(None, "A strategy file, ours or Galvatron's, or `auto` to plan one.")
+
+    def check(self) -> None:
+        if self.virtual_stages > 1 and self.pipeline == 1:
+            raise UserError("parallel.virtual_stages needs a pipeline. Set parallel.pipeline to 2 or more.")
+
+
+@dataclass(frozen=True)
+class CompilerConfig:
+    """Kernels and compilation."""
+
+    attention: str = setting(
+        "auto",
+        "The attention kernel. `auto` takes cuDNN wherever it can serve.",
+        choices=("auto", "cudnn", "blockwise"),
+    )
+    unroll_layers: bool = setting(
+        False, "Compile every layer apart: slower to compile, and XLA can overlap across layers."
+    )
+    packed_documents: int = setting(
+        32,
+        "With document masks on Hopper or later, cuDNN packs up to this many documents a sample. A micro-batch with "
+        "more takes blockwise attention. 0 gives cuDNN a dense mask.",
+        least=0,
+    )
+    deterministic: bool = setting(False, "On a GPU, use only kernels that give the same bits every time. Slower.")
+    allow_tf32: bool = setting(True, "fp32 matmuls may use TF32 on a GPU.")
+    cache: bool = setting(
+        True, "Keep compiled programs on disk, in JAX_COMPILATION_CACHE_DIR or the user's cache folder."
+    )

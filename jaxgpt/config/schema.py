@@ -1,0 +1,171 @@
+"""The whole config: frozen groups, built and checked from flat `group.key` values."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from jaxgpt.config.data import DataConfig
+from jaxgpt.config.model import ModelConfig
+from jaxgpt.config.optimizer import OptimizerConfig
+from jaxgpt.config.parallel import CompilerConfig, ParallelConfig
+from jaxgpt.config.setting import Setting
+from jaxgpt.config.train import CheckpointConfig, LogConfig, TrainConfig
+from jaxgpt.errors import UserError, did_you_mean
+
+GROUPS: dict[str, Any] = {
+    "model": ModelConfig,
+    "data": DataConfig,
+    "train": TrainConfig,
+    "optimizer": OptimizerConfig,
+    "parallel": ParallelConfig,
+    "checkpoint": CheckpointConfig,
+    "log": LogConfig,
+    "compiler": CompilerConfig,
+}
+
+SETTINGS: dict[str, Setting] = {
+    f"{name}.{field.name}": Setting(
+        f"{name}.{field.name}", (typing.get_args(field.type) or (field.type,))[0], field.default, **field.metadata
+    )
+    for name, group in GROUPS.items()
+    for field in dataclasses.fields(group)
+}
+
+# Ways to say one thing. Stating one replaces another that came from the preset; stating two is an error.
+ALTERNATIVES = (
+    ("train.iters", "train.samples", "train.epochs"),
+    ("optimizer.warmup_iters", "optimizer.warmup_samples", "optimizer.warmup_fraction"),
+    ("optimizer.decay_iters", "optimizer.decay_samples"),
+    ("optimizer.wsd_decay_iters", "optimizer.wsd_decay_samples"),
+    ("data.path", "data.train_path"),
+    ("checkpoint.init_from", "checkpoint.resume_from"),
+)
+
+# Settings that count only beside another: (keys, what they need, whether the config has it).
+_CONDITIONAL: tuple[tuple[str, str, typing.Callable[["Config"], bool]], ...] = (
+    (
+        "model.rotary_percent model.rotary_base model.rotary_interpolation_factor",
+        "model.position_embedding_type=rope",
+        lambda c: c.model.position_embedding_type == "rope",
+    ),
+    ("model.fp32_residual", "bf16 or fp16", lambda c: c.train.precision != "fp32"),
+    ("optimizer.loss_scale", "train.precision=fp16", lambda c: c.train.precision == "fp16"),
+    (
+        "optimizer.initial_loss_scale optimizer.min_loss_scale optimizer.loss_scale_window optimizer.hysteresis",
+        "train.precision=fp16 and a dynamic loss scale",
+        lambda c: c.train.precision == "fp16" and c.optimizer.loss_scale is None,
+    ),
+    (
+        "optimizer.wsd_decay_iters optimizer.wsd_decay_samples optimizer.wsd_decay_style",
+        "optimizer.decay_style=WSD",
+        lambda c: c.optimizer.decay_style == "WSD",
+    ),
+    (
+        "parallel.sequence parallel.strided parallel.domino",
+        "parallel.tensor above 1",
+        lambda c: c.parallel.tensor > 1 or c.parallel.strategy is not None,
+    ),
+    ("parallel.schedule", "a pipeline", lambda c: c.parallel.pipeline > 1 or c.parallel.strategy is not None),
+    ("parallel.recompute_layers", "parallel.recompute", lambda c: c.parallel.recompute != "none"),
+    ("log.step_profile_forward log.step_profile_file", "log.step_profile", lambda c: c.log.step_profile != "off"),
+    (
+        "optimizer.weight_decay",
+        "optimizer.start_weight_decay or optimizer.end_weight_decay left unset",
+        lambda c: c.optimizer.weight_decay in (c.optimizer.start_weight_decay, c.optimizer.end_weight_decay),
+    ),
+    ("data.split", "data.path", lambda c: c.data.train_path is None),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    optimizer: OptimizerConfig
+    parallel: ParallelConfig
+    checkpoint: CheckpointConfig
+    log: LogConfig
+    compiler: CompilerConfig
+    name: str = dataclasses.field(compare=False)
+    """The preset or file that this came from."""
+    stated: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
+    """The values given by the preset and the flags. The rest are defaults, or follow from these."""
+    flags: frozenset[str] = dataclasses.field(compare=False, repr=False)
+    """The keys that were set on the command line."""
+    chosen: frozenset[str] = dataclasses.field(compare=False, repr=False)
+    """Those, and the keys that the user's own config file sets."""
+
+    @classmethod
+    def build(
+        cls,
+        stated: Mapping[str, Any],
+        name: str = "config",
+        flags: frozenset[str] = frozenset(),
+        chosen: frozenset[str] = frozenset(),
+    ) -> "Config":
+        stated = parse_values(stated)
+        for keys in ALTERNATIVES:
+            if len(both := [key for key in keys if stated.get(key) is not None]) > 1:
+                raise UserError(f"{' and '.join(both)} are both set, and they exclude each other. Keep one.")
+        groups = {group: _build_group(group, stated) for group in GROUPS}
+        return cls(**groups, name=name, stated=stated, flags=flags, chosen=flags | chosen)
+
+    def override(self, values: Mapping[str, Any]) -> "Config":
+        """A checked copy with some keys changed. Sizes that follow from them follow; `flags` is unchanged."""
+        return Config.build(merge(self.stated, values), self.name, self.flags, self.chosen)
+
+    def __getitem__(self, key: str) -> Any:
+        group, name = key.split(".")
+        return getattr(getattr(self, group), name)
+
+    def to_dict(self) -> dict[str, dict[str, Any]]:
+        return {group: dataclasses.asdict(getattr(self, group)) for group in GROUPS}
+
+    def idle_settings(self) -> list[str]:
+        """A sentence for each setting that was changed but has nothing to act on."""
+        return [
+            f"{key}={self[key]} has no effect without {needs}."
+            for keys, needs, met in _CONDITIONAL
+            for key in keys.split()
+            if key in self.chosen and self[key] != SETTINGS[key].default and not met(self)
+        ]
+
+
+def parse_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _find(key).parse(value) for key, value in values.items()}
+
+
+def merge(stated: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    values = parse_values(values)
+    replaced = {key for keys in ALTERNATIVES if any(values.get(key) is not None for key in keys) for key in keys}
+    return {key: value for key, value in stated.items() if key not in replaced} | values
+
+
+def flatten(groups: Mapping[str, Any]) -> dict[str, Any]:
+    """{"model": {"bias": True}} as {"model.bias": True}."""
+    flat: dict[str, Any] = {}
+    for group, values in groups.items():
+        flat |= {f"{group}.{key}": v for key, v in values.items()} if isinstance(values, Mapping) else {group: values}
+    return flat
+
+
+def _find(key: str) -> Setting:
+    if key in SETTINGS:
+        return SETTINGS[key]
+    elsewhere = [known for known in SETTINGS if known.split(".")[1] == key.split(".")[-1]]
+    hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else did_you_mean(key, SETTINGS)
+    raise UserError(f"There is no config key {key}.{hint} `jaxgpt train --help` lists them all.")
+
+
+def _build_group(name: str, stated: Mapping[str, Any]) -> Any:
+    settings = {key.split(".")[1]: setting for key, setting in SETTINGS.items() if key.startswith(f"{name}.")}
+    group = GROUPS[name](**{field: stated.get(setting.key, setting.default) for field, setting in settings.items()})
+    followers = {
+        field: s.follows(group) for field, s in settings.items() if s.follows and getattr(group, field) is None
+    }
+    group = dataclasses.replace(group, **followers)
+    if hasattr(group, "check"):
+        group.check()
+    return group

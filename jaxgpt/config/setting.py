@@ -1,0 +1,72 @@
+"""One config key: its default, meaning and allowed values, written once."""
+
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any
+
+from jaxgpt.errors import UserError, did_you_mean
+
+_TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
+_KIND_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+
+
+def setting(default: Any, meaning: str, **rules: Any) -> Any:
+    """Declare a field of a config group. The rules are the optional fields of `Setting`."""
+    return dataclasses.field(default=default, metadata={"meaning": meaning, **rules})
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    key: str
+    kind: type
+    default: Any
+    meaning: str
+    choices: tuple[Any, ...] = ()
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+    below: float | None = None
+    follows: Callable[[Any], Any] | None = None
+    """Computes the value from the rest of its group when it is left unset."""
+
+    def parse(self, given: Any) -> Any:
+        """A checked value from a Python value or from command-line text."""
+        if self.default is None and (given is None or given in ("None", "none", "null", "")):
+            return None
+        try:
+            value = self._convert(given)
+        except (KeyError, ValueError, OverflowError):
+            raise UserError(f"{self.key} must be {_KIND_NAMES[self.kind]}, not {given!r}.") from None
+        if self.choices and value not in self.choices:
+            names = [str(choice) for choice in self.choices]
+            raise UserError(
+                f"{self.key} must be one of {', '.join(names)}, not {value!r}.{did_you_mean(str(value), names)}"
+            )
+        for words, bound, holds in (
+            ("at least", self.least, lambda bound: value >= bound),
+            ("above", self.above, lambda bound: value > bound),
+            ("at most", self.most, lambda bound: value <= bound),
+            ("below", self.below, lambda bound: value < bound),
+        ):
+            if bound is not None and not holds(bound):
+                raise UserError(f"{self.key} must be {words} {bound}, not {value}.")
+        return value
+
+    def _convert(self, given: Any) -> Any:
+        if self.kind is bool:
+            return _TRUTH[str(given).lower()]
+        if self.kind is str:
+            if not isinstance(given, str | os.PathLike):
+                raise ValueError
+            return os.fspath(given)
+        if isinstance(given, bool) or not isinstance(given, str | numbers.Real):
+            raise ValueError
+        if self.kind is int and str(given).isdigit():
+            return int(str(given))  # a float would round numbers past 2**53
+        number = float(given)
+        if not math.isfinite(number) or (self.kind is int and not number.is_integer()):
+            raise ValueError
+        return self.kind(number)

@@ -1,0 +1,81 @@
+"""The `train`, `checkpoint` and `log` groups."""
+
+from dataclasses import dataclass
+
+from jaxgpt.config.setting import setting
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The length, batches and precision of a run."""
+
+    iters: int | None = setting(None, "The step to end at.", least=1)
+    samples: int | None = setting(None, "Train on this many samples, in place of `iters`.", least=1)
+    epochs: float | None = setting(None, "Train on this many passes over the data, in place of `iters`.", above=0)
+    global_batch_size: int = setting(512, "Samples in a step.", least=1)
+    micro_batch_size: int | None = setting(
+        None, "Samples that one data replica holds at once. Unset: chosen from the model's size.", least=1
+    )
+    accumulation_steps: int | None = setting(
+        None, "Micro-batches in a step. Unset: what the batch sizes give.", least=1
+    )
+    rampup_batch_size: str | None = setting(None, 'Grow the batch: "START INCREMENT SAMPLES", as in Megatron.')
+    precision: str = setting("bf16", "Precision of compute. Master weights are fp32.", choices=("fp32", "bf16", "fp16"))
+    seed: int = setting(1234, "Fixes the initial weights, sample order and dropout masks.", least=0, below=2**32)
+    log_interval: int = setting(10, "Steps between log lines.", least=1)
+    eval_interval: int = setting(1000, "Steps between evaluations.", least=1)
+    eval_iters: int = setting(10, "Global batches in an evaluation. 0 turns evaluation off.", least=0)
+    exit_at_iter: int | None = setting(None, "Save and stop at this step. The schedule is unchanged.", least=1)
+    exit_interval: int | None = setting(None, "Save and stop at the next multiple of this step count.", least=1)
+    exit_after_minutes: float | None = setting(None, "Save and stop after this much wall-clock time.", above=0)
+    skip_samples: str | None = setting(None, 'Training samples to step over, such as "5120-6144" (end excluded).')
+    max_skipped_steps: int = setting(50, "This many non-finite gradients in a row stop the run.", least=1)
+    stall_timeout_seconds: float = setting(
+        1800.0, "A process that makes no progress for this long ends the job.", above=0
+    )
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """Saving and loading."""
+
+    save: bool = setting(True, "Write checkpoints. The last step is then always saved.")
+    interval: int = setting(1000, "Steps between checkpoints. 0 saves only at the end.", least=0)
+    keep: int = setting(3, "How many of the newest checkpoints to keep. 0 keeps all.", least=0)
+    keep_every: int | None = setting(None, "Also keep every checkpoint whose step is a multiple of this.", least=1)
+    save_initial: bool = setting(False, "Save the state before the first step.")
+    init_from: str | None = setting(None, "A model whose weights, architecture and tokenizer start a new run.")
+    resume_from: str | None = setting(None, "Another run, or one checkpoint of it, whose whole state to go on from.")
+    load_optimizer: bool = setting(True, "With `resume_from`, also load Adam's moments and the schedule's clock.")
+    scheduler: str = setting(
+        "check",
+        "Who wins when scheduler settings differ from the checkpoint's. `check` makes that an error.",
+        choices=("check", "config", "checkpoint"),
+    )
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    """What a run reports."""
+
+    format: str = setting(
+        "auto",
+        "`auto` is a progress bar on a terminal and `plain` lines elsewhere. `megatron` is Megatron's line; "
+        "`table` and `pairs` are OneFlow's.",
+        choices=("auto", "plain", "megatron", "table", "pairs"),
+    )
+    throughput: bool = setting(False, "Add TFLOP/s per GPU to Megatron's line.")
+    zeros_in_grad: bool = setting(False, "Count the zeros in the gradient.")
+    params_norm: bool = setting(False, "Report the norm of the parameters.")
+    time_breakdown: bool = setting(False, "Print where the time went at every log line, not only at the end.")
+    profile_steps: str | None = setting(None, 'Write a profiler trace of these steps, such as "10-12" (end included).')
+    step_profile: str = setting(
+        "off",
+        "At the end, report the step's time and memory, with the peak of the memory in use or of the allocator's pool.",
+        choices=("off", "allocated", "reserved"),
+    )
+    step_profile_forward: bool = setting(False, "With `step_profile`, also time the forward pass alone.")
+    step_profile_file: str | None = setting(None, "With `step_profile`, write its figures to this JSON file.")
+    tensorboard_dir: str | None = setting(None, "Where TensorBoard events go. Unset: `tensorboard` in the workdir.")
+    wandb_project: str | None = setting(None, "Also log to this Weights & Biases project.")
+    sample_tokens: int = setting(0, "Print a generated sample of this length when training ends.", least=0)

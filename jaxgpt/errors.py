@@ -1,0 +1,52 @@
+"""Errors that a user can fix, and the phrases that they share."""
+
+import difflib
+import importlib
+import re
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UserError(Exception):
+    """A mistake in settings or input. The message names the cause and the fix, and is shown with no traceback."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """XLA has no class of error for it."""
+    is_from_xla = isinstance(error, RuntimeError | ValueError) and re.search(
+        "RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error)
+    )
+    return isinstance(error, MemoryError) or bool(is_from_xla)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the closest choices; empty when none is close."""
+    close = difflib.get_close_matches(word, list(choices), n=3)
+    return f" Did you mean {' or '.join(close)}?" if close else ""
+
+
+def nearest(value: int, candidates: Iterable[int]) -> str:
+    """The candidates just below and just above a value, as in "4 or 6"."""
+    ordered = sorted(set(candidates))
+    around = [c for c in ordered if c < value][-1:] + [c for c in ordered if c > value][:1]
+    return " or ".join(map(str, around))
+
+
+def nearest_multiples(value: int, step: int) -> str:
+    return nearest(value, [max(value // step, 1) * step, (value // step + 1) * step])
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs {module}, which could not be imported ({error}). "
+            f'In the jaxgpt checkout, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,33 @@
+import inspect
+from pathlib import Path
+
+import pytest
+
+import jaxgpt
+from jaxgpt import jax_internals
+from jaxgpt.model.recompute import CUDNN_FORWARD
+
+pytestmark = pytest.mark.smoke
+cudnn = jax_internals._cudnn
+
+
+def test_no_other_module_imports_a_private_part_of_jax():
+    users = [path.name for path in Path(jaxgpt.__file__).parent.rglob("*.py") if "jax._src" in path.read_text()]
+    assert users == ["jax_internals.py"]
+
+
+def test_cudnn_is_checked_against_the_target():
+    with jax_internals.cudnn_checks_for(9.0):
+        assert cudnn.check_compute_capability("9.0") and not cudnn.check_compute_capability("10.0")
+    assert not cudnn.check_compute_capability("9.0")
+    assert "check_compute_capability(" in inspect.getsource(cudnn.check_is_flash_attention)
+
+
+def test_the_packed_form_and_the_forward_primitive_keep_their_names():
+    parameters = inspect.signature(cudnn.dot_product_attention).parameters
+    assert {"q_seqlen", "kv_seqlen", "q_offsets", "kv_offsets", "scale", "mask_type"} <= set(parameters)
+    assert cudnn._dot_product_attention_fwd_p_wrapper.name == CUDNN_FORWARD
+
+
+def test_the_distributed_client_is_reachable():
+    assert (jax_internals.distributed_state.client, jax_internals.distributed_state.process_id) == (None, 0)
