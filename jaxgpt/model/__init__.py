@@ -1,0 +1,1 @@
+"""The GPT in Flax NNX, with placements declared on its parameters."""

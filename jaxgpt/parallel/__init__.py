@@ -1,0 +1,1 @@
+"""Placements, meshes, strategies and pipelines. Knows nothing of GPTs."""

@@ -1,0 +1,246 @@
+"""A strategy: which devices do what for each layer, and how the batch is cut. Plain data, with no JAX."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from dataclasses import dataclass
+
+from jaxgpt.config import Config, ModelConfig
+from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
+
+# Activations that one device holds when the micro-batch size is left unset.
+_DEFAULT_ACTIVATION_BYTES = 8 * 2**30
+
+
+@dataclass(frozen=True)
+class LayerStrategy:
+    """One layer's use of its stage's devices. Those that `tensor` leaves are data parallel."""
+
+    tensor: int = 1
+    strided: bool = False
+    sequence: bool = False
+    zero: int = 0
+    recompute: str = "none"
+
+    def __post_init__(self) -> None:
+        if self.tensor == 1:  # so that strategies which run alike compare equal
+            object.__setattr__(self, "strided", False)
+            object.__setattr__(self, "sequence", False)
+
+    def __str__(self) -> str:
+        parts = [f"tensor {self.tensor}", self.strided and "strided", self.sequence and "sequence", f"ZeRO-{self.zero}"]
+        parts.append(self.recompute != "none" and f"{self.recompute} recomputation")
+        return ", ".join(part for part in parts if part)
+
+
+@dataclass(frozen=True)
+class Strategy:
+    devices: int
+    layers: tuple[LayerStrategy, ...]
+    vocabulary: LayerStrategy
+    """For the embedding and the head."""
+    global_batch_size: int
+    micro_batches: int
+    stage_layers: tuple[int, ...]
+    """Layers in each chunk, in model order. Chunk c runs on stage c % pipeline."""
+    pipeline: int = 1
+    schedule: str = "1f1b"
+    domino: int = 1
+
+    @property
+    def virtual_stages(self) -> int:
+        return len(self.stage_layers) // self.pipeline
+
+    @property
+    def stage_devices(self) -> int:
+        return self.devices // self.pipeline
+
+    @property
+    def first_layers(self) -> tuple[int, ...]:
+        """The number of each chunk's first layer."""
+        return tuple(itertools.accumulate(self.stage_layers[:-1], initial=0))
+
+    def data_degree(self, layer: LayerStrategy) -> int:
+        return self.stage_devices // layer.tensor
+
+    def micro_batch_size(self, layer: LayerStrategy) -> int:
+        """Samples that one data replica of the layer holds at once."""
+        return self.global_batch_size // self.micro_batches // self.data_degree(layer)
+
+    def slots(self) -> list[list[int]]:
+        """For each j, the layers that are j-th in their chunk. Stages share one program, so these run the same code."""
+        chunks = list(zip(self.first_layers, self.stage_layers, strict=True))
+        return [[first + j for first, count in chunks if j < count] for j in range(max(self.stage_layers))]
+
+    def __str__(self) -> str:
+        parts = [f"{self.devices} device{'s' * (self.devices > 1)}"]
+        if self.pipeline > 1:
+            runs = [(count, len(list(run))) for count, run in itertools.groupby(self.stage_layers)]
+            division = "+".join(f"{n}x{count}" if n > 2 else "+".join([str(count)] * n) for count, n in runs)
+            parts.append(f"pipeline {self.pipeline} ({self.schedule}, layers {division})")
+        shared = self.pipeline > 1 and not runnable(self)[1]
+        layers = [self.layers[slot[0]] for slot in self.slots()] if shared else self.layers
+        for layer, run in itertools.groupby(enumerate(layers), key=lambda pair: pair[1]):
+            numbers = [number for number, _ in run]
+            which = f"layers {numbers[0]}-{numbers[-1]}{' of each chunk' * shared}: " * (len(numbers) < len(layers))
+            parts.append(f"{which}data {self.data_degree(layer)}, {layer}")
+        if self.vocabulary != dataclasses.replace(self.layers[0], recompute="none"):
+            parts.append(f"embedding and head: {self.vocabulary}")
+        if self.domino > 1:
+            parts.append(f"Domino {self.domino}")
+        rows = self.global_batch_size // self.micro_batches
+        return "; ".join([*parts, f"batch {self.global_batch_size} as {self.micro_batches} x {rows}"])
+
+
+def even_stage_layers(layers: int, chunks: int) -> tuple[int, ...]:
+    """Spare layers go to the first chunks, since the last one also runs the head."""
+    return tuple(layers // chunks + (chunk < layers % chunks) for chunk in range(chunks))
+
+
+def strategy_from_config(config: Config, devices: int) -> Strategy:
+    """The checked strategy that the `parallel` keys describe."""
+    parallel, model = config.parallel, config.model
+    chunks = parallel.pipeline * parallel.virtual_stages
+    stage_layers = even_stage_layers(model.num_layers, chunks)
+    if parallel.stage_layers is not None:
+        counts = parallel.stage_layers.replace(",", " ").split()
+        if len(counts) != chunks or not all(count.isdecimal() for count in counts):
+            raise UserError(
+                f"parallel.stage_layers={parallel.stage_layers!r} must be {chunks} whole numbers, one for each "
+                f"virtual stage of each stage, such as {','.join(map(str, stage_layers))}."
+            )
+        stage_layers = tuple(map(int, counts))
+    layer = LayerStrategy(parallel.tensor, parallel.strided, parallel.sequence, parallel.zero, parallel.recompute)
+    kept = dataclasses.replace(layer, recompute="none")
+    recomputed = model.num_layers if parallel.recompute_layers is None else parallel.recompute_layers
+    vocabulary_zero = 3 if parallel.vocab_zero3 else min(parallel.zero, 2)
+    strategy = Strategy(
+        devices=devices,
+        layers=tuple(layer if j < recomputed else kept for count in stage_layers for j in range(count)),
+        vocabulary=dataclasses.replace(kept, tensor=parallel.vocab_tensor, zero=vocabulary_zero),
+        global_batch_size=config.train.global_batch_size,
+        micro_batches=1,
+        stage_layers=stage_layers,
+        pipeline=parallel.pipeline,
+        schedule=parallel.schedule,
+        domino=parallel.domino if parallel.tensor > 1 else 1,
+    )
+    _check_layout(strategy, model)
+    strategy = dataclasses.replace(strategy, micro_batches=_micro_batches(config, strategy))
+    _check_batch(strategy)
+    return strategy
+
+
+def check_strategy(strategy: Strategy, model: ModelConfig) -> None:
+    """Raise a `UserError` unless the trainer can run this model this way."""
+    _check_layout(strategy, model)
+    _check_batch(strategy)
+    if runnable(strategy)[1]:
+        raise UserError("Stages share one program, so the j-th layer of every stage needs the same strategy.")
+
+
+def runnable(strategy: Strategy) -> tuple[Strategy, list[str]]:
+    """The nearest strategy whose stages can share one program, and a line for each layer that had to change."""
+    layers, changes = list(strategy.layers), {}
+    for slot in strategy.slots():
+        votes = collections.Counter(layers[number] for number in slot)
+        # The commonest wins, and a tie goes to whichever needs least memory.
+        winner = max(votes, key=lambda s: (votes[s], s.recompute == "full", s.recompute != "none", s.zero, s.tensor))
+        for number in slot:
+            if layers[number] != winner:
+                changes[number] = f"layer {number}: {layers[number]} -> {winner}"
+                layers[number] = winner
+    return dataclasses.replace(strategy, layers=tuple(layers)), [changes[number] for number in sorted(changes)]
+
+
+def _check_layout(strategy: Strategy, model: ModelConfig) -> None:
+    devices, stages = strategy.devices, strategy.pipeline
+    more = "On a CPU, JAX_NUM_CPU_DEVICES=8 gives eight virtual devices."
+    if devices % stages:
+        raise UserError(
+            f"parallel.pipeline={stages} does not divide the number of devices, {devices}. "
+            f"Use {nearest(stages, divisors(devices))}. {more}"
+        )
+    if len(strategy.stage_layers) > model.num_layers:
+        raise UserError(
+            f"model.num_layers={model.num_layers} can't fill {len(strategy.stage_layers)} chunks "
+            "(parallel.pipeline x parallel.virtual_stages). Use fewer stages."
+        )
+    counts = strategy.stage_layers
+    if len(counts) % stages or min(counts) < 1 or not sum(counts) == len(strategy.layers) == model.num_layers:
+        raise UserError(
+            f"parallel.stage_layers={','.join(map(str, counts))} must give each of {stages} stages as many chunks, "
+            f"each chunk a layer, and add up to model.num_layers={model.num_layers}."
+        )
+    for layer in dict.fromkeys(strategy.layers):
+        sizes = {
+            f"the devices of a stage, {strategy.stage_devices}": strategy.stage_devices,
+            f"model.num_attention_heads={model.num_attention_heads}": model.num_attention_heads,
+            f"model.num_query_groups={model.num_query_groups}": model.num_query_groups,
+            f"model.ffn_hidden_size={model.ffn_hidden_size}": model.ffn_hidden_size,
+        }
+        for name, size in sizes.items():
+            if size % layer.tensor:
+                options = nearest(layer.tensor, divisors(math.gcd(*sizes.values())))
+                hint = f" {more}" if devices == 1 else ""
+                raise UserError(f"parallel.tensor={layer.tensor} does not divide {name}. Use {options}.{hint}")
+    if strategy.stage_devices % (degree := strategy.vocabulary.tensor):
+        raise UserError(
+            f"parallel.vocab_tensor={degree} does not divide the devices of a stage, {strategy.stage_devices}. "
+            f"Use {nearest(degree, divisors(strategy.stage_devices))}."
+        )
+    for layer in (*strategy.layers, strategy.vocabulary):
+        if layer.sequence and model.seq_length % layer.tensor:
+            raise UserError(
+                f"parallel.sequence splits model.seq_length={model.seq_length} over {layer.tensor} devices. "
+                f"Use a length of {nearest_multiples(model.seq_length, layer.tensor)}."
+            )
+
+
+def micro_batch_multiple(strategy: Strategy) -> int:
+    """The rows of a micro-batch, counted over all replicas, must be a multiple of this."""
+    layers = [strategy.data_degree(s) * (strategy.domino if s.tensor > 1 else 1) for s in set(strategy.layers)]
+    return math.lcm(strategy.data_degree(strategy.vocabulary), *layers)
+
+
+def _check_batch(strategy: Strategy) -> None:
+    batch, multiple = strategy.global_batch_size, micro_batch_multiple(strategy)
+    if batch % (strategy.micro_batches * multiple):
+        pieces = f", in parallel.domino={strategy.domino} pieces" if strategy.domino > 1 else ""
+        fewer = f", or {nearest(strategy.micro_batches, divisors(batch // multiple))} micro-batches"
+        raise UserError(
+            f"train.global_batch_size={batch} does not divide into {strategy.micro_batches} micro-batches that each "
+            f"split {multiple} ways (over the data replicas{pieces}). Use a batch of "
+            f"{nearest_multiples(batch, strategy.micro_batches * multiple)}{fewer if batch % multiple == 0 else ''}."
+        )
+
+
+def _micro_batches(config: Config, strategy: Strategy) -> int:
+    train, model, layer = config.train, config.model, strategy.layers[-1]
+    batch, replicas = train.global_batch_size, strategy.data_degree(layer)
+    if (size := train.micro_batch_size) is not None:
+        if batch % (size * replicas):
+            smaller = f", or a micro-batch of {nearest(size, divisors(batch // replicas))}"
+            raise UserError(
+                f"train.global_batch_size={batch} is not a multiple of train.micro_batch_size={size} x {replicas} "
+                f"data replicas. Use a batch of {nearest_multiples(batch, size * replicas)}"
+                f"{smaller if batch % replicas == 0 else ''}."
+            )
+        count = batch // (size * replicas)
+        if train.accumulation_steps not in (None, count):
+            raise UserError(
+                f"train.accumulation_steps={train.accumulation_steps} contradicts the batch sizes, which give "
+                f"{count}. Leave it or train.micro_batch_size unset."
+            )
+        return count
+    if train.accumulation_steps is not None:
+        return train.accumulation_steps
+    # A layer keeps about ten values for each channel of each token.
+    values = 10 * model.num_layers * model.seq_length * model.hidden_size / layer.tensor
+    sample_bytes = values * (4 if train.precision == "fp32" else 2) * (2 if strategy.pipeline > 1 else 1)
+    wanted = batch / replicas * sample_bytes / _DEFAULT_ACTIVATION_BYTES
+    if strategy.pipeline > 1:
+        wanted = max(wanted, 4 * strategy.pipeline)  # keeps the idle share under a fifth
+    counts = divisors(max(batch // micro_batch_multiple(strategy), 1))
+    return next((count for count in counts if count >= wanted), counts[-1])

@@ -1,0 +1,81 @@
+"""Run one batch under a layout, and compare it with one device."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+
+from jaxgpt.parallel.strategy import strategy_from_config
+from jaxgpt.train.step import Trainer
+from tests.support import small_config
+
+EOD = 256
+
+# Everything that a layout could disturb is on. 5 layers and a width of 36 divide evenly by almost nothing.
+GPT2 = {
+    "model__num_layers": 5,
+    "model__hidden_size": 36,
+    "model__num_attention_heads": 12,
+    "model__kv_channels": 4,
+    "model__seq_length": 12,
+    "model__hidden_dropout": 0.1,
+    "model__attention_dropout": 0.1,
+    "model__make_vocab_size_divisible_by": 8,
+    "data__eod_mask_loss": True,
+    "data__reset_attention_mask": True,
+    "data__reset_position_ids": True,
+    "train__global_batch_size": 48,
+}
+LLAMA = GPT2 | {
+    "model__num_query_groups": 4,
+    "model__position_embedding_type": "rope",
+    "model__normalization": "rmsnorm",
+    "model__activation": "swiglu",
+    "model__ffn_hidden_size": 48,
+    "model__bias": False,
+    "model__tie_embeddings": False,
+}
+SHAPES = {"gpt2": GPT2, "llama": LLAMA}
+
+
+def random_tokens(config, seed=0):
+    random = np.random.default_rng(seed)
+    shape = (config.train.global_batch_size, config.model.seq_length + 1)
+    return np.where(random.random(shape) < 0.15, EOD, random.integers(0, EOD, shape)).astype(np.int32)
+
+
+def make_trainer(config, devices=1, **changes):
+    """`changes` replace fields of the strategy, as a strategy file could."""
+    strategy = dataclasses.replace(strategy_from_config(config, devices), **changes)
+    return Trainer(config, strategy, eod_token=EOD, devices=jax.devices()[:devices])
+
+
+def random_weights(trainer, seed=0):
+    """Biases and gains too: at their initial values they would hide mistakes."""
+    random = np.random.default_rng(seed)
+
+    def draw(path, leaf):
+        return (random.normal(size=leaf.shape) * 0.2 + (path[-1].key == "gain")).astype(np.float32)
+
+    return jax.tree.map_with_path(draw, trainer.storage.gpt.logical_shapes())
+
+
+def loss_and_gradients(trainer, size=None):
+    state = trainer.init_state(random_weights(trainer))
+    return jax.device_get(trainer.gradients(state, trainer.place_batch(random_tokens(trainer.config), 1000, size)))
+
+
+@functools.cache
+def on_one_device(shape):
+    return loss_and_gradients(make_trainer(small_config(**SHAPES[shape])))
+
+
+def largest_difference(found, expected):
+    """Relative to each array's largest value, with a floor for those that are all but zero."""
+    pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
+    return max(np.abs(a - b).max() / max(np.abs(b).max(), 1e-4) if a.shape == b.shape else np.inf for a, b in pairs)
+
+
+def assert_same_bits(found, expected):
+    jax.tree.map(np.testing.assert_array_equal, jax.device_get(found), jax.device_get(expected))
