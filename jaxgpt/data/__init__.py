@@ -1,0 +1,1 @@
+"""Tokenizers, indexed files, sample order and the loader."""

@@ -1,0 +1,196 @@
+"""Documents from plain text, JSON Lines and Parquet files."""
+
+import dataclasses
+import glob
+import io
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxgpt.data.streams import COMPRESSED_ENDINGS, STANDARD_INPUT, display_name, open_text
+from jaxgpt.errors import UserError, import_extra
+
+MAX_LINE_CHARACTERS = 1 << 27
+_BLOCK_CHARACTERS = 1 << 16
+_NAMED_BAD_LINES = 10
+_JSON_NAMES = {type(None): "null", bool: "true or false", int: "a number", float: "a number", list: "a list"}
+_NOT_UNICODE = "it is not valid UTF-8 (or UTF-16 with its mark). Save the file as UTF-8"
+
+logger = logging.getLogger(__name__)
+
+
+class Document(NamedTuple):
+    blocks: Iterable[str]
+    """The text, in order. A plain text file may be larger than memory."""
+    file: str
+    line: int | None = None
+    key: int = 0
+    """Which of the keys that were asked for this is."""
+
+    @property
+    def place(self) -> str:
+        return self.file if self.line is None else f"{self.file}, line {self.line}"
+
+
+def expand(patterns: Sequence[str]) -> list[str]:
+    """The files that names and globs stand for: in the order given, and each glob's sorted."""
+    files: list[str] = []
+    for pattern in patterns:
+        path = Path(pattern).expanduser()
+        if pattern == STANDARD_INPUT or (path.exists() and not path.is_dir()):
+            files.append(pattern if pattern == STANDARD_INPUT else str(path))
+        elif path.is_dir():
+            raise UserError(f"{pattern} is a folder. Name its files, as in '{path}/*.jsonl' or '{path}/**/*.txt'.")
+        elif found := sorted(name for name in glob.glob(str(path), recursive=True) if Path(name).is_file()):  # noqa: PTH207
+            files += found
+        else:
+            raise UserError(f"No file matches {pattern}. Check the name, and the folder that you are in.")
+    if len(set(files)) < len(files):
+        logger.warning("%d input files are named more than once, and are read again.", len(files) - len(set(files)))
+    return files
+
+
+def format_of(path: str) -> str:
+    name = Path(path.lower())
+    while name.suffix in COMPRESSED_ENDINGS:
+        name = name.with_suffix("")
+    if path == STANDARD_INPUT or name.suffix in (".jsonl", ".ndjson", ".json"):
+        return "jsonl"
+    return "parquet" if name.suffix in (".parquet", ".pq") else "text"
+
+
+@dataclasses.dataclass
+class DocumentReader:
+    keys: Sequence[str] = ("text",)
+    skip_bad_lines: bool = False
+    on_bytes: Callable[[int], object] = lambda _: None
+    """Told of each stretch of a file that has been read."""
+    bad_lines: int = 0
+
+    def read(self, path: str, file_format: str = "auto") -> Iterator[Document]:
+        file_format = format_of(path) if file_format == "auto" else file_format
+        if file_format == "jsonl":
+            return self._json_lines(path)
+        if file_format == "parquet":
+            return self._parquet(path)
+        if len(self.keys) > 1:
+            raise UserError(f"{display_name(path)} is plain text, which has no keys. Ask for one key, not several.")
+        return iter([Document(self.text_blocks(path), display_name(path))])
+
+    def text_blocks(self, path: str) -> Iterator[str]:
+        """A plain text file, exactly as it is, in blocks of whole lines."""
+        name, number = display_name(path), 1
+        with open_text(path, "", self.on_bytes) as stream:
+            while block := stream.read(_BLOCK_CHARACTERS):
+                if number == 1 and re.match(rf'\s*{{[^\n]*"{re.escape(self.keys[0])}"\s*:', block):
+                    logger.warning("%s looks like JSON Lines, but is read as plain text. Name it *.jsonl.", name)
+                rest = self._line(stream, name, number + block.count("\n"))
+                block = block[: block.rfind("\n") + 1] if rest is None else block + rest
+                if _is_unicode(block):
+                    yield block
+                else:
+                    for offset, line in enumerate(io.StringIO(block, newline="\n")):
+                        if _is_unicode(line):
+                            yield line
+                        else:
+                            self._bad(f"{name}, line {number + offset}", _NOT_UNICODE)
+                number += block.count("\n") + (rest is None)
+
+    def _json_lines(self, path: str) -> Iterator[Document]:
+        name, number = display_name(path), 0
+        with open_text(path, None, self.on_bytes) as stream:
+            while (line := self._line(stream, name, number := number + 1)) != "":
+                # Joining files leaves byte-order marks at the start of lines.
+                if line is None or not (line := line.lstrip("\ufeff")) or line.isspace():
+                    continue
+                try:
+                    texts = _texts_of_line(line, self.keys)
+                except ValueError as error:
+                    self._bad(f"{name}, line {number}", str(error))
+                    continue
+                for key, text in enumerate(texts):
+                    yield Document((text,), name, number, key)
+
+    def _parquet(self, path: str) -> Iterator[Document]:
+        parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
+        import pyarrow
+
+        if path == STANDARD_INPUT:
+            raise UserError("Parquet is read from its end, so it can't come from standard input. Give the file.")
+        try:
+            with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                if missing := [key for key in self.keys if key not in file.schema_arrow.names]:
+                    raise UserError(f"{path} has no column {missing[0]!r}. It has {file.schema_arrow.names}.")
+                number, bytes_per_row = 0, Path(path).stat().st_size / max(file.metadata.num_rows, 1)
+                for batch in file.iter_batches(batch_size=128, columns=list(self.keys), use_threads=False):
+                    for row in batch.to_pylist():
+                        number += 1
+                        try:
+                            texts = [_text_of(row, key) for key in self.keys]
+                        except ValueError as error:
+                            self._bad(f"{path}, row {number}", str(error))
+                            continue
+                        yield from (Document((text,), path, number, key) for key, text in enumerate(texts))
+                    self.on_bytes(round(len(batch) * bytes_per_row))
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"{path} could not be read as Parquet ({error}). Copy or download it again.") from error
+
+    def _line(self, stream: io.TextIOWrapper, name: str, number: int) -> str | None:
+        """The rest of the line, or None if it was too long and has been skipped."""
+        line = stream.readline(MAX_LINE_CHARACTERS + 1)
+        if len(line) <= MAX_LINE_CHARACTERS:
+            return line
+        self._bad(f"{name}, line {number}", f"it is longer than {MAX_LINE_CHARACTERS:,} characters. Break it up")
+        while line and not line.endswith("\n"):
+            line = stream.readline(_BLOCK_CHARACTERS)
+        return None
+
+    def _bad(self, place: str, cause: str) -> None:
+        if not self.skip_bad_lines:
+            raise UserError(f"{place}: {cause}. `jaxgpt preprocess --skip-bad-lines` leaves such lines out.")
+        self.bad_lines += 1
+        if self.bad_lines <= _NAMED_BAD_LINES:
+            logger.warning("Skipped %s: %s.", place, cause)
+
+
+def _texts_of_line(line: str, keys: Sequence[str]) -> list[str]:
+    if not _is_unicode(line):
+        raise ValueError(_NOT_UNICODE)
+    try:
+        row = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}). "
+            "JSON Lines has one whole object on each line"
+        ) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(row, dict):
+        raise ValueError(f"it holds {_JSON_NAMES.get(type(row), 'a string')}. JSON Lines has one object on each line")
+    for key in keys:
+        if line.count(f'"{key}"') > 1 and [name for name, _ in json.loads(line, object_pairs_hook=list)].count(key) > 1:
+            raise ValueError(f"it has the key {key!r} twice. Keep one")
+    return [_text_of(row, key) for key in keys]
+
+
+def _text_of(row: dict[str, Any], key: str) -> str:
+    if key not in row:
+        raise ValueError(f"it has no key {key!r}, only {list(row)[:10]}. --json-keys (or data.json_key) names the key")
+    text = row[key]
+    if isinstance(text, bytes):  # Parquet's binary columns
+        text = text.decode(errors="surrogateescape")
+    if not isinstance(text, str):
+        raise ValueError(f"{key!r} is {_JSON_NAMES.get(type(text), 'an object')}, not a string")
+    if not _is_unicode(text):
+        raise ValueError(f"{key!r} is not valid Unicode: it holds half a surrogate pair, or a stray byte")
+    return text
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False

@@ -1,0 +1,157 @@
+"""From documents to indexed datasets, on several cores and in bounded memory."""
+
+import collections
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgpt.data.documents import Document
+from jaxgpt.data.indexed import IndexedDataset, IndexedWriter, token_dtype
+from jaxgpt.data.record import Record, write_record
+from jaxgpt.data.tokenizer import Tokenizer
+from jaxgpt.errors import UserError
+
+_BATCH_CHARACTERS = 1 << 20
+_BATCH_PIECES = 4096
+_PIECE_CHARACTERS = 1 << 16
+_CONTEXT_CHARACTERS = 256
+_LONGEST_WORD_CHARACTERS = 1 << 20
+_WORD_END = re.compile(r"(?<=\w)\W")
+_ANYWHERE = re.compile("")
+
+
+class _Piece(NamedTuple):
+    document: Document
+    text: str
+    context_tokens: int
+    """The text starts with the end of the piece before it. This many tokens are that piece's."""
+    is_last: bool
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def write_datasets(
+    documents: Iterable[Document],
+    prefixes: Sequence[Path],
+    tokenizer: Tokenizer,
+    *,
+    append_eod: bool,
+    workers: int,
+    source: str,
+) -> list[IndexedDataset]:
+    """Tokenize each document into the dataset for its key. `source` names the input in errors."""
+    if append_eod and tokenizer.eod is None:
+        raise UserError(
+            f"The tokenizer {tokenizer.name} has no end-of-document token to append. "
+            "Name one as eos_token in a tokenizer_config.json beside its tokenizer.json."
+        )
+    eod = tokenizer.eod if append_eod else None
+    with contextlib.ExitStack() as stack:
+        dtype = token_dtype(tokenizer.vocab_size)
+        outputs = [_Output(stack.enter_context(IndexedWriter(prefix, dtype)), eod) for prefix in prefixes]
+        pool = ThreadPoolExecutor(workers)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        pieces = (piece for document in documents for piece in _pieces(document, tokenizer))
+        for batch in _encoded(_batches(pieces), tokenizer, pool, ahead=2 * workers):
+            for key, output in enumerate(outputs):
+                output.add([(piece, ids) for piece, ids in batch if piece.document.key == key])
+        if any(output.writer.tokens == 0 for output in outputs):
+            raise UserError(f"There are no tokens in {source}: no documents, or only empty ones. Check the input.")
+        datasets = [output.writer.commit() for output in outputs]
+    for dataset in datasets:
+        write_record(dataset, Record(tokenizer.name, tokenizer.kind, tokenizer.fingerprint, tokenizer.vocab_size, eod))
+    return datasets
+
+
+class _Output:
+    def __init__(self, writer: IndexedWriter, eod: int | None) -> None:
+        self.writer = writer
+        self._ending = np.array([] if eod is None else [eod], writer.dtype)
+        self._length = 0  # of the document that is not yet finished
+
+    def add(self, batch: list[tuple[_Piece, np.ndarray]]) -> None:
+        tokens, lengths = [], []
+        for piece, ids in batch:
+            tokens.append(ids[piece.context_tokens :])
+            self._length += len(tokens[-1])
+            if piece.is_last:
+                if self._length:  # as in Megatron, an empty document gets no end token
+                    tokens.append(self._ending)
+                    self._length += len(self._ending)
+                lengths.append(self._length)
+                self._length = 0
+        if tokens:
+            self.writer.write_tokens(np.concatenate(tokens))
+            self.writer.end_documents(np.array(lengths, np.int64))
+
+
+def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
+    """Tokenizers need some hundred bytes for each token of a text, so a long one goes to them in pieces."""
+    text, context_tokens, search_from = "", 0, _PIECE_CHARACTERS
+    for block in document.blocks:
+        text, start = text + block, 0
+        while search_from + _PIECE_CHARACTERS <= len(text):
+            where = _WORD_END if search_from - start < _LONGEST_WORD_CHARACTERS else _ANYWHERE
+            if (cut := _safe_cut(text, search_from, where, tokenizer)) is None:
+                search_from += _PIECE_CHARACTERS
+                continue
+            yield _Piece(document, text[start : cut[0]], context_tokens, False)
+            start, context_tokens = cut[0] - _CONTEXT_CHARACTERS, cut[1]
+            search_from = start + _PIECE_CHARACTERS
+        text, search_from = text[start:], search_from - start
+    yield _Piece(document, text, context_tokens, True)
+
+
+def _safe_cut(text: str, start: int, where: re.Pattern[str], tokenizer: Tokenizer) -> tuple[int, int] | None:
+    """A place where what follows changes no earlier token, and the number of tokens in the context before it."""
+    places = where.finditer(text, start, start + _PIECE_CHARACTERS - _CONTEXT_CHARACTERS)
+    for match in itertools.islice(places, 16):
+        around = text[match.start() - _CONTEXT_CHARACTERS : match.start() + _CONTEXT_CHARACTERS]
+        with contextlib.suppress(UserError):  # reported, with its place, when the piece is encoded
+            before, across = tokenizer.encode_batch([around[:_CONTEXT_CHARACTERS], around])
+            if across[: len(before)] == before:
+                return match.start(), len(before)
+    return None
+
+
+def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    batch: list[_Piece] = []
+    characters = 0
+    for piece in pieces:
+        batch.append(piece)
+        characters += len(piece.text)
+        if characters >= _BATCH_CHARACTERS or len(batch) == _BATCH_PIECES:
+            yield batch
+            batch, characters = [], 0
+    yield batch
+
+
+def _encoded(
+    batches: Iterable[list[_Piece]], tokenizer: Tokenizer, pool: ThreadPoolExecutor, ahead: int
+) -> Iterator[list[tuple[_Piece, np.ndarray]]]:
+    """In order. `pool.map` would read the whole input first."""
+    pending: collections.deque[Future[list[tuple[_Piece, np.ndarray]]]] = collections.deque()
+    for batch in batches:
+        pending.append(pool.submit(_encode, batch, tokenizer))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+def _encode(batch: list[_Piece], tokenizer: Tokenizer) -> list[tuple[_Piece, np.ndarray]]:
+    try:
+        return list(zip(batch, tokenizer.encode_arrays([piece.text for piece in batch]), strict=True))
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        if len(batch) == 1:
+            raise UserError(f"{batch[0].document.place} could not be tokenized. {error}") from error
+        return [pair for piece in batch for pair in _encode([piece], tokenizer)]

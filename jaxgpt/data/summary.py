@@ -1,0 +1,47 @@
+"""What `jaxgpt data info` says about a dataset."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxgpt.data.indexed import IndexedDataset
+from jaxgpt.data.record import read_record
+
+_CHUNK = 4_000_000
+
+
+def summarise(dataset: IndexedDataset) -> dict[str, Any]:
+    """To bound memory, the percentiles of a very large dataset are those of evenly spaced sequences."""
+    record, lengths = read_record(dataset), None
+    if len(dataset):
+        spread = dataset.lengths[:: 1 + len(dataset) // _CHUNK]
+        median, p90, p99 = np.percentile(spread, [50, 90, 99], method="lower").tolist()
+        low, high = int(dataset.lengths.min()), int(dataset.lengths.max())
+        mean = round(dataset.tokens / len(dataset), 1)
+        lengths = {"min": low, "mean": mean, "median": median, "p90": p90, "p99": p99, "max": high}
+    chunks = (dataset.boundaries[start : start + _CHUNK + 1] for start in range(0, dataset.documents, _CHUNK))
+    return {
+        "prefix": str(dataset.prefix),
+        "documents": dataset.documents,
+        "empty_documents": sum(int(np.count_nonzero(np.diff(chunk) == 0)) for chunk in chunks),
+        "sequences": len(dataset),
+        "tokens": dataset.tokens,
+        "dtype": dataset.dtype.name,
+        "lengths": lengths,
+        "tokenizer": record.tokenizer if record else None,
+        "vocab_size": record.vocab_size if record else None,
+        "appended_eod": record.appended_eod if record else None,
+    }
+
+
+def as_text(summary: dict[str, Any]) -> str:
+    rows = {name: summary[name] for name in ("prefix", "documents", "sequences", "tokens", "dtype")}
+    if summary["empty_documents"]:
+        rows["documents"] = f"{summary['documents']} ({summary['empty_documents']} empty)"
+    if summary["lengths"]:
+        rows["lengths"] = ", ".join(f"{name} {value}" for name, value in summary["lengths"].items())
+    rows["tokenizer"] = "not recorded"
+    if summary["tokenizer"]:
+        ending = "no end token" if summary["appended_eod"] is None else f"end token {summary['appended_eod']}"
+        rows["tokenizer"] = f"{summary['tokenizer']} ({summary['vocab_size']} ids), {ending} appended"
+    return "\n".join(f"{name:<11}{value}" for name, value in rows.items())
