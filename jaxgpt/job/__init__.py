@@ -1,0 +1,41 @@
+"""A training job from start to end: all that `jaxgpt train` does."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+
+from jaxgpt.config import Config
+from jaxgpt.train.signals import StopRequests
+
+
+def run_job(
+    config: Config,
+    workdir: Path | None,
+    check_loss: bool = False,
+    for_devices: Callable[[int], Config] | None = None,
+) -> None:
+    """Train in `workdir`, or go on from its newest checkpoint. Without a workdir, nothing is written.
+
+    With `check_loss`, compare the layout with one device instead. `for_devices` gives the final config, for callers
+    whose batch size depends on the number of devices.
+    """
+    stop = StopRequests(config.train.exit_after_minutes)
+    with nullcontext() if check_loss else stop:  # a check has nothing to save, so signals end it at once
+        # Imported here so that a signal is heard during the seconds that JAX takes to load.
+        import jax
+
+        from jaxgpt.job.training import compare_with_one_device, first_process_logs, train
+        from jaxgpt.runtime import configure
+        from jaxgpt.train import cluster
+        from jaxgpt.train.watchdog import Watchdog
+
+        configure(config.compiler)
+        with Watchdog(config.train.stall_timeout_seconds) as watchdog:
+            cluster.join(config.train.stall_timeout_seconds)
+            with first_process_logs():
+                if for_devices is not None:
+                    config = for_devices(jax.device_count())
+                if check_loss:
+                    compare_with_one_device(config)
+                else:
+                    train(config, workdir and Path(workdir).expanduser(), stop, watchdog)

@@ -1,0 +1,167 @@
+"""Puts a run together. Everything that can be refused is refused before the workdir changes or anything compiles."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import cast
+
+import jax
+import numpy as np
+
+from jaxgpt.config import Config
+from jaxgpt.config.schema import flatten
+from jaxgpt.data.loader import load_batches
+from jaxgpt.data.samples import Samples
+from jaxgpt.errors import UserError, import_extra
+from jaxgpt.job import messages
+from jaxgpt.job.start import Start, find_start
+from jaxgpt.job.strategy import choose_strategy
+from jaxgpt.train import cluster, resume
+from jaxgpt.train.check import check_loss
+from jaxgpt.train.checkpoint import CheckpointWriter, read_state, set_aside
+from jaxgpt.train.course import Course, CourseSamples
+from jaxgpt.train.loop import Loop
+from jaxgpt.train.metrics import Metrics, tensorboard_folder
+from jaxgpt.train.out_of_memory import explaining_out_of_memory
+from jaxgpt.train.schedule import Schedule, make_schedule
+from jaxgpt.train.signals import StopRequests
+from jaxgpt.train.state import TrainState
+from jaxgpt.train.step import Trainer
+from jaxgpt.train.step_profile import report_step_profile
+from jaxgpt.train.stopwatch import Stopwatch, Tracer
+from jaxgpt.train.watchdog import Watchdog
+from jaxgpt.train.workdir import claim, describe, library_versions
+
+logger = logging.getLogger(__name__)
+
+_CHECKED_STEPS = 3
+# Places that may differ between hosts. What they hold is compared by content.
+_LOCAL_KEYS = ("data.cache_dir", "data.num_workers")
+
+
+def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Watchdog) -> None:
+    stopwatch = Stopwatch()
+    settings = {key: value for key, value in flatten(config.to_dict()).items() if key not in _LOCAL_KEYS}
+    cluster.require_agreement({**settings, "workdir": str(workdir), "versions": library_versions()})
+    if config.log.wandb_project:
+        import_extra("wandb", "wandb", "log.wandb_project")
+    with ExitStack() as stack:
+        if workdir is not None:
+            stack.enter_context(claim(workdir))
+        watchdog.progress("checking the checkpoint")
+        start = find_start(config, workdir)
+        config, strategy = choose_strategy(start.config)
+        watchdog.progress("preparing the data", shared=True)
+        course, data = start.open_data(config)
+        config, schedule = _choose_schedule(config, start, course)
+        progress = start.progress()
+        stopwatch.add(progress.seconds)
+        steps = range(progress.step + 1, course.last_step + 1)
+        tracer = Tracer(config.log.profile_steps, tensorboard_folder(config, workdir), steps)
+        run = {
+            "schedule": dataclasses.asdict(schedule),
+            "total_samples": course.total_samples,
+            "data_order": data.order,
+        }
+        cluster.require_agreement({**run, "strategy": repr(strategy), "tokenizer": start.tokenizer.fingerprint})
+        trainer = Trainer(config, strategy, schedule, start.tokenizer.eod)
+        messages.introduce(config, strategy, trainer, start, course, data, workdir)
+
+        checkpoints = None
+        if workdir is not None:
+            facts: dict[str, object] = {"run": messages.facts(config, strategy, trainer, course) | run}
+            cluster.from_first(lambda: _prepare(workdir, config, start, facts))
+            if config.checkpoint.save:
+                description = {"config": config.to_dict(), **run}
+                checkpoints = stack.enter_context(CheckpointWriter(workdir, config.checkpoint, description))
+        stack.enter_context(explaining_out_of_memory(config, strategy))
+        watchdog.progress("loading the state" if start.checkpoint or start.weights else "creating the state")
+        state = _first_state(trainer, start)
+        if course.stop_step > progress.step:
+            if checkpoints is not None and jax.default_backend() != "cpu":
+                # Some layouts copy the state to save it. If that does not fit, better to learn it now than hours on.
+                jax.block_until_ready(trainer.export_state(state))
+            watchdog.progress("compiling the step")
+            with stopwatch.charging("compile"):
+                logger.info("Compiling the step.")
+                trainer.compile_step()
+                cluster.barrier("compiled")
+        with Metrics(config, strategy, workdir, steps, start.own_step, stopwatch) as metrics:
+            loop = Loop(
+                config, trainer, data, course, progress, checkpoints, metrics, stop, watchdog, stopwatch, tracer
+            )
+            state = loop.run(state)
+        messages.conclude(loop, steps.start - 1, workdir)
+        if config.log.step_profile != "off" and progress.step >= steps.start and not stop.reason(progress.step):
+            watchdog.progress("profiling the step")
+            seconds = stopwatch.training_seconds() - loop.training_seconds_before
+            report_step_profile(config.log, trainer, state, seconds / (progress.step - steps.start + 1))
+        if config.log.sample_tokens and progress.step == course.last_step and not stop.reason(progress.step):
+            watchdog.progress("generating a sample")
+            messages.show_sample(config, trainer.export_state(state)["params"], start.tokenizer, workdir)
+
+
+def compare_with_one_device(config: Config) -> None:
+    """Run the first batches under the layout and on one device. Writes nothing."""
+    start = find_start(config, None)
+    config, strategy = choose_strategy(start.config)
+    course, data = dataclasses.replace(start, checkpoint=None).open_data(config)
+    batch = config.train.global_batch_size
+    spans = [
+        (first, min(batch, course.trained_at_end - first)) for first, _ in itertools.islice(course, _CHECKED_STEPS)
+    ]
+    samples = cast(Samples, CourseSamples(data.train, course))
+    logger.info("Comparing one device with %s.", strategy)
+    for sentence in config.idle_settings():
+        logger.warning(sentence)
+    with explaining_out_of_memory(config, strategy):
+        result = check_loss(config, strategy, load_batches(samples, spans, np.arange(batch), 0), start.tokenizer.eod)
+    if cluster.rank() == 0:
+        print(result)
+    if not result.passed:
+        raise UserError("This layout does not give one device's numbers. Don't train with it, and report this.")
+
+
+@contextmanager
+def first_process_logs() -> Iterator[None]:
+    """The others would only say the same things again."""
+    package = logging.getLogger("jaxgpt")
+    level = package.level
+    package.setLevel(logging.ERROR if cluster.rank() else level)
+    try:
+        yield
+    finally:
+        package.setLevel(level)
+
+
+def _choose_schedule(config: Config, start: Start, course: Course) -> tuple[Config, Schedule]:
+    if start.checkpoint is not None and start.with_optimizer:
+        return resume.resumed_schedule(config, start.checkpoint, course)
+    schedule = make_schedule(config.optimizer, config.train.global_batch_size, course.total_samples)
+    if schedule.decay_style != "constant" and schedule.decay_samples <= schedule.warmup_samples < course.total_samples:
+        logger.warning(
+            "The decay's length counts from the first step, and the warm-up outlasts it, so the rate will fall from "
+            "optimizer.lr to optimizer.min_lr in one step. Lengthen the decay, or shorten the warm-up."
+        )
+    return config, schedule
+
+
+def _prepare(workdir: Path, config: Config, start: Start, facts: dict[str, object]) -> None:
+    for folder in start.damaged:
+        set_aside(folder)
+    describe(workdir, config, start.tokenizer, facts)
+
+
+def _first_state(trainer: Trainer, start: Start) -> TrainState:
+    if start.checkpoint is not None:
+        exported = read_state(start.checkpoint, trainer.abstract_export(), start.with_optimizer)
+        if start.with_optimizer and not resume.loss_scale_carries_over(start.config, start.checkpoint):
+            for name in ("loss_scale", "clean_steps", "hysteresis"):
+                del exported["counters"][name]
+        return trainer.import_state(exported)
+    if start.weights is not None:
+        return trainer.import_state({"params": start.weights(trainer.abstract_export()["params"])})
+    return trainer.init_state()

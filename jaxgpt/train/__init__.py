@@ -1,0 +1,1 @@
+"""The fused step, and the loop, checkpoints and metrics around it."""

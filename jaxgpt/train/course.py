@@ -1,0 +1,187 @@
+"""Where a run stands, and which samples each of its remaining steps reads. Plain arithmetic, with no JAX."""
+
+import bisect
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxgpt.config import Config, TrainConfig
+from jaxgpt.data.run_data import training_tokens
+from jaxgpt.data.samples import Samples
+from jaxgpt.errors import UserError, divisors, nearest
+
+
+@dataclass
+class Progress:
+    """The part of a run's state that lives on the host."""
+
+    step: int = 0
+    consumed_samples: int = 0
+    """The position in the sample order."""
+    trained_samples: int = 0
+    """The same, less those that `train.skip_samples` stepped over."""
+    skipped_steps: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Wall-clock time by activity, over all of the run's starts."""
+
+
+class Course(Sequence[tuple[int, int]]):
+    """The steps from `start` to the end of the run. An item is (samples trained on before the step, its batch size)."""
+
+    def __init__(self, config: Config, start: Progress | None = None) -> None:
+        start = start or Progress()
+        self._train = train = config.train
+        self._first_step, self._offset = start.step, start.consumed_samples - start.trained_samples
+        self._skips = [
+            (max(first, start.consumed_samples), end)
+            for first, end in _skip_ranges(train.skip_samples)
+            if end > start.consumed_samples
+        ]
+        self.samples_asked = _samples_asked(config)
+        # Steps of the ramp-up are listed; the rest have the full batch.
+        self._ramp = [start.trained_samples]
+        for size in _ramp_sizes(train, start.trained_samples):
+            if self._steps_that_fit(size) < 1:
+                self._full_steps = 0
+                break
+            self._ramp.append(self._ramp[-1] + size)
+        else:
+            self._full_steps = max(self._steps_that_fit(train.global_batch_size), 0)
+        if self._full_steps >= 2**53:
+            raise UserError(
+                "The run has more steps than can be counted. Lower train.iters, train.samples or train.epochs."
+            )
+        self.last_step = start.step + len(self)
+        self.trained_at_end = self._ramp[-1] + self._full_steps * train.global_batch_size
+        if self.last_step == 0:
+            raise UserError(
+                f"The run's {self.samples_asked} samples don't fill its first batch. "
+                "Raise train.samples or train.epochs, or lower train.global_batch_size."
+            )
+
+    def __len__(self) -> int:
+        return len(self._ramp) - 1 + self._full_steps
+
+    def __getitem__(self, index: Any) -> Any:
+        index, ramp_steps = range(len(self))[index], len(self._ramp) - 1
+        if index < ramp_steps:
+            return self._ramp[index], self._ramp[index + 1] - self._ramp[index]
+        batch = self._train.global_batch_size
+        return self._ramp[-1] + (index - ramp_steps) * batch, batch
+
+    @property
+    def total_samples(self) -> int:
+        """The length of the run as its schedule counts it."""
+        return self.samples_asked or self.trained_at_end
+
+    @property
+    def stop_step(self) -> int:
+        """The step after which this start ends: the last, or an earlier one that the exit settings name."""
+        every = self._train.exit_interval
+        exits = [self._train.exit_at_iter, every and (self._first_step // every + 1) * every]
+        return min([self.last_step, *filter(None, exits)])
+
+    def positions(self, trained: Any) -> Any:
+        """Where in the sample order the run's n-th samples lie, once skipped ranges are counted."""
+        positions = trained + self._offset
+        for first, end in self._skips:
+            positions = positions + (positions >= first) * (end - first)
+        return positions
+
+    def split_sizes(self) -> tuple[int, int, int]:
+        """How many training, validation and test samples to ask the data for, as Megatron counts them."""
+        evaluation = self._train.eval_iters * self._train.global_batch_size
+        evaluations = self.last_step // self._train.eval_interval + 1
+        return (
+            self.positions(max(self.total_samples, self.trained_at_end) - 1) + 1,
+            evaluations * evaluation,
+            evaluation,
+        )
+
+    def evaluation_spans(self, step: int | None = None) -> list[tuple[int, int]]:
+        """The batches of the validation at a step, each time the next ones; without a step, those of the test."""
+        batch, count = self._train.global_batch_size, self._train.eval_iters
+        earlier = 0 if step is None else (step - 1) // self._train.eval_interval * count
+        return [((earlier + number) * batch, batch) for number in range(count)]
+
+    def notes(self) -> list[str]:
+        """What the user may not expect."""
+        notes = [f"Stepping over samples {first}-{end}." for first, end in self._skips]
+        if len(self._skips) < len(_skip_ranges(self._train.skip_samples)):
+            notes.append("train.skip_samples names samples that the run is already past; those change nothing now.")
+        if self.total_samples > self.trained_at_end:
+            spare = self.total_samples - self.trained_at_end
+            notes.append(f"The last {spare} of {self.total_samples} samples don't fill a batch, and are left out.")
+        return notes
+
+    def _steps_that_fit(self, size: int) -> int:
+        if self._train.iters is not None:
+            return self._train.iters - self._first_step - (len(self._ramp) - 1)
+        return (self.samples_asked - self._ramp[-1]) // size
+
+
+class CourseSamples:
+    """Training samples, numbered as a course numbers them: with the skipped ones taken out."""
+
+    def __init__(self, samples: Samples, course: Course) -> None:
+        self._samples, self._course, self.seq_length = samples, course, samples.seq_length
+
+    def read(self, sample_numbers: np.ndarray) -> np.ndarray:
+        return self._samples.read(self._course.positions(np.asarray(sample_numbers, np.int64)))
+
+
+def _samples_asked(config: Config) -> int:
+    """0 for a run whose length is in steps."""
+    train = config.train
+    if train.epochs is not None:
+        return int(train.epochs * ((training_tokens(config) - 1) // config.model.seq_length))
+    if train.iters is None and train.samples is None:
+        raise UserError("The run has no length. Set train.iters, train.samples or train.epochs.")
+    return train.samples or 0
+
+
+def _ramp_sizes(train: TrainConfig, trained: int) -> Iterator[int]:
+    """The batch sizes below the full one, for a run that has trained on this many samples."""
+    if train.rampup_batch_size is None:
+        return
+    words, full = train.rampup_batch_size.replace(",", " ").split(), train.global_batch_size
+    if len(words) != 3 or not all(word.isdecimal() for word in words) or 0 in map(int, words[:2]):
+        raise UserError(
+            f"train.rampup_batch_size={train.rampup_batch_size!r} must be three whole numbers, such as "
+            '"32 32 100000": the first batch, the increment (both above 0), and the samples that the ramp takes.'
+        )
+    first, increment, length = map(int, words)
+    if first > full:
+        raise UserError(f"train.rampup_batch_size starts at {first}, above train.global_batch_size={full}. Lower it.")
+    if (full - first) % increment:
+        raise UserError(
+            f"train.rampup_batch_size can't reach train.global_batch_size={full} from {first} in increments of "
+            f"{increment}. Use an increment of {nearest(increment, divisors(full - first))}."
+        )
+    while trained < length and first < full:
+        size = first + increment * (trained * ((full - first) // increment) // length)
+        yield size
+        trained += size
+
+
+def _skip_ranges(text: str | None) -> list[tuple[int, int]]:
+    """Sorted ranges that don't touch."""
+    ranges: list[tuple[int, int]] = []
+    for part in [] if text is None else text.split(","):
+        match = re.fullmatch(r"\s*(\d+)\s*-\s*(\d+)\s*", part)
+        if match is None or int(match[1]) >= int(match[2]):
+            raise UserError(
+                f'train.skip_samples={text!r} must be ranges such as "5120-6144" or "0-512,5120-6144". '
+                "A range's end is excluded, and lies after its start."
+            )
+        bisect.insort(ranges, (int(match[1]), int(match[2])))
+    merged = ranges[:1]
+    for first, end in ranges[1:]:
+        if first <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        else:
+            merged.append((first, end))
+    return merged

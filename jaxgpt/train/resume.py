@@ -1,0 +1,116 @@
+"""What may change when a run goes on from a checkpoint, and what may not."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from jaxgpt.checkpoint_files import SavedCheckpoint
+from jaxgpt.config import SETTINGS, Config, ModelConfig
+from jaxgpt.errors import UserError
+from jaxgpt.train.course import Course
+from jaxgpt.train.schedule import Schedule, make_schedule
+
+logger = logging.getLogger(__name__)
+
+# Model keys that say how to train, not what the weights mean.
+_NOT_ARCHITECTURE = (
+    "model.seq_length",
+    "model.hidden_dropout",
+    "model.attention_dropout",
+    "model.init_method_std",
+    "model.fp32_residual",
+    "model.make_vocab_size_divisible_by",
+)
+ARCHITECTURE = tuple(key for key in SETTINGS if key.startswith("model.") and key not in _NOT_ARCHITECTURE)
+# With RoPE no weight depends on these, and changing them is how a context is lengthened.
+ROPE_CONTEXT = ("model.max_position_embeddings", "model.rotary_base", "model.rotary_interpolation_factor")
+_SCHEDULER = tuple(
+    key for key in SETTINGS if key.startswith("optimizer.") and any(part in key for part in ("lr", "warmup", "decay"))
+)
+_LOSS_SCALE = ("train.precision", "optimizer.loss_scale", "optimizer.initial_loss_scale", "optimizer.min_loss_scale")
+# Allowed to change, and worth a line because the loss curve will show it.
+_NOTED = (
+    *_NOT_ARCHITECTURE[1:3],
+    *_LOSS_SCALE,
+    "model.max_position_embeddings",
+    "train.global_batch_size",
+    "train.rampup_batch_size",
+    "optimizer.beta1",
+    "optimizer.beta2",
+    "optimizer.eps",
+    "optimizer.clip_grad",
+    "data.eod_mask_loss",
+    "data.reset_attention_mask",
+    "data.reset_position_ids",
+)
+
+
+def architecture(model: ModelConfig) -> dict[str, Any]:
+    return {key: getattr(model, key.removeprefix("model.")) for key in ARCHITECTURE}
+
+
+def check_same_model(config: Config, saved: SavedCheckpoint) -> None:
+    theirs = architecture(saved.model)
+    if saved.model.position_embedding_type == "rope":
+        del theirs["model.max_position_embeddings"]  # it follows the sequence length, which the data order guards
+    if differences := [
+        f"{key} is {config[key]} here and {was} there" for key, was in theirs.items() if config[key] != was
+    ]:
+        raise UserError(
+            f"The checkpoint {saved.path} is of another model: {'; '.join(differences)}. To resume it, give the "
+            "settings that it was trained with; its workdir serves as --config. To start a new run, "
+            "use another workdir."
+        )
+
+
+def log_changes(config: Config, saved: SavedCheckpoint) -> None:
+    if changed := _changed(config, saved, _NOTED):
+        logger.info("Changed since the checkpoint: %s.", _listing(config, saved, changed))
+
+
+def loss_scale_carries_over(config: Config, saved: SavedCheckpoint) -> bool:
+    return not _changed(config, saved, _LOSS_SCALE)
+
+
+def resumed_schedule(config: Config, saved: SavedCheckpoint, course: Course) -> tuple[Config, Schedule]:
+    """The schedule to go on with, and the config with the scheduler settings that won."""
+    kept, winner = Schedule(**saved.description["schedule"]), config.checkpoint.scheduler
+    batch, changed = config.train.global_batch_size, _changed(config, saved, _SCHEDULER)
+    if winner == "config":
+        schedule = make_schedule(config.optimizer, batch, course.total_samples)
+        moved = [
+            f"{name} from {was} to {getattr(schedule, name)}"
+            for name, was in dataclasses.asdict(kept).items()
+            if getattr(schedule, name) != was
+        ]
+        if moved:
+            logger.info("The config's schedule replaces the checkpoint's: %s.", ", ".join(moved))
+        return config, schedule
+    if changed and winner == "checkpoint":
+        logger.warning("The checkpoint's schedule wins, so these are ignored: %s.", _listing(config, saved, changed))
+        config = config.override({key: saved.settings[key] for key in _SCHEDULER if key in saved.settings})
+    elif changed and make_schedule(config.optimizer, batch, course.total_samples) != kept:
+        raise UserError(
+            f"The scheduler settings differ from those of {saved.path}: {_listing(config, saved, changed)}. Say which "
+            "side wins, with --config.checkpoint.scheduler=config or --config.checkpoint.scheduler=checkpoint "
+            "(in Megatron's flags, --override-lr-scheduler or --use-checkpoint-lr-scheduler)."
+        )
+    if (course.total_samples, batch) != (saved.description["total_samples"], saved.settings["train.global_batch_size"]):
+        logger.info(
+            "The schedule stays as the run first set it: warm-up over %d samples, and decay until sample %d; the run "
+            "now ends at %d. To stretch the decay over the new length, add --config.checkpoint.scheduler=config.",
+            kept.warmup_samples,
+            kept.decay_samples,
+            course.total_samples,
+        )
+    return config, kept
+
+
+def _changed(config: Config, saved: SavedCheckpoint, keys: Iterable[str]) -> list[str]:
+    settings = saved.settings
+    return [key for key in keys if key in settings and config[key] != settings[key]]
+
+
+def _listing(config: Config, saved: SavedCheckpoint, keys: list[str]) -> str:
+    return ", ".join(f"{key}={config[key]} (was {saved.settings[key]})" for key in keys)

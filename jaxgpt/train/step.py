@@ -1,0 +1,205 @@
+"""The fused training step, and the state that it works on."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxgpt.config import Config
+from jaxgpt.errors import UserError
+from jaxgpt.hardware import compute_capability
+from jaxgpt.jax_internals import cudnn_checks_for
+from jaxgpt.model.attention import choose_attention, confirm_packed
+from jaxgpt.model.parts import Gpt
+from jaxgpt.model.storage import Storage
+from jaxgpt.parallel.mesh import build_mesh, dispatched
+from jaxgpt.parallel.stack import Tree
+from jaxgpt.parallel.strategy import Strategy, check_strategy
+from jaxgpt.runtime import compiler_options
+from jaxgpt.train.batch import Batch, BatchPlacer
+from jaxgpt.train.gradients import Objective
+from jaxgpt.train.loss_scale import adjust_scale, current_scale
+from jaxgpt.train.optimizer import apply_gradients
+from jaxgpt.train.schedule import Schedule, make_schedule
+from jaxgpt.train.state import Counters, TrainState, initial_counters
+
+
+class Trainer:
+    """A model, a strategy and devices, made into a step. Nothing is compiled until it is first used."""
+
+    def __init__(
+        self,
+        config: Config,
+        strategy: Strategy,
+        schedule: Schedule | None = None,
+        eod_token: int | None = None,
+        devices: Sequence[jax.Device] | None = None,
+    ) -> None:
+        check_strategy(strategy, config.model)
+        data, batch_size = config.data, strategy.global_batch_size
+        if eod_token is None and (data.eod_mask_loss or data.reset_attention_mask or data.reset_position_ids):
+            raise UserError(
+                "data.eod_mask_loss, data.reset_attention_mask and data.reset_position_ids need a tokenizer with an "
+                "end-of-document token. Turn them off, or use another data.tokenizer."
+            )
+        self.config, self.strategy = config, strategy
+        planned_samples = config.train.samples or (config.train.iters or 1) * batch_size
+        self.schedule = schedule or make_schedule(config.optimizer, batch_size, planned_samples)
+        self.mesh = build_mesh(strategy, jax.devices() if devices is None else devices)
+        self._capability = compute_capability(self.mesh.devices.flat[0])
+        self.attention = choose_attention(config, self._capability)
+        if self.attention.packed_documents and self.mesh.devices.flat[0] in jax.devices():
+            self.attention = confirm_packed(self.attention, config)
+        self.storage = Storage(Gpt(config.model), strategy, self.mesh, config.compiler.unroll_layers)
+        self._placer = BatchPlacer(strategy, config.model.seq_length, self.storage.vocabulary, self.mesh)
+        self._objective = Objective(config, strategy, self.storage, self._placer.specs, self.attention, eod_token or 0)
+        self._replicated = NamedSharding(self.mesh, PartitionSpec())
+        self._compiled_step: jax.stages.Compiled | None = None
+
+    # The step.
+
+    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
+        optimizer, precision = self.config.optimizer, self.config.train.precision
+        scale = current_scale(state.counters, optimizer, precision)
+        loss, live_tokens, gradients = self._objective(state.params, batch, scale)
+        with jax.named_scope("optimizer"):
+            decays = jax.tree.map(lambda sharded: sharded.is_matrix, self.storage.sharded)
+            state, metrics = apply_gradients(state, gradients, batch.size, decays, optimizer, self.schedule)
+        counters = adjust_scale(state.counters, ~metrics["skipped"], optimizer, precision)
+        metrics |= {"loss": loss, "live_tokens": live_tokens, "loss_scale": scale}
+        if self.config.log.zeros_in_grad:
+            metrics["zeros_in_grad"] = self._count_zeros(gradients)
+        if self.config.log.params_norm:
+            metrics["params_norm"] = optax.tree.norm(state.params)
+        return state._replace(counters=counters), metrics
+
+    def _count_zeros(self, gradients: Tree) -> jax.Array:
+        """Padding is left out. uint32 wraps around, so the subtraction is exact for arrays of any size."""
+        layers = [int((segment.numbers >= 0).sum()) for segment in self.storage.segments]
+        total = jnp.float32(0)
+        for part, sharded, copies in zip(
+            [gradients["ends"], *gradients["layers"]],
+            [self.storage.sharded["ends"], *self.storage.sharded["layers"]],
+            [1, *layers],
+            strict=True,
+        ):
+            for gradient, leaf in zip(jax.tree.leaves(part), jax.tree.leaves(sharded), strict=True):
+                padding = gradient.size - copies * math.prod(leaf.shape)
+                total += (gradient == 0).sum(dtype=jnp.uint32) - np.uint32(padding % 2**32)
+        return total
+
+    def lower_step(self) -> jax.stages.Lowered:
+        state = self.abstract_state()
+        outputs = (jax.tree.map(lambda leaf: leaf.sharding, state), self._replicated)
+        with self.tracing():
+            return jax.jit(self._step, out_shardings=outputs, donate_argnums=0).lower(state, self._placer.abstract)
+
+    def compile_step(self) -> jax.stages.Compiled:
+        if self._compiled_step is None:
+            self._compiled_step = self.lower_step().compile(self.compiler_options)
+        return self._compiled_step
+
+    def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
+        """Consumes `state`, and on GPUs returns before they have finished."""
+        return dispatched(self.compile_step()(state, batch), self.mesh)
+
+    def evaluate(self, state: TrainState, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """The sum of the live tokens' losses, and their number."""
+        return dispatched(self._evaluate(state.params, batch), self.mesh)
+
+    def gradients(self, state: TrainState, batch: Batch) -> tuple[jax.Array, Tree]:
+        """The loss, and the logical gradients that the optimizer would get, before clipping."""
+        scale = current_scale(state.counters, self.config.optimizer, self.config.train.precision)
+        with self.tracing():
+            loss, _, gradients = dispatched(self._gradients(state.params, batch, scale), self.mesh)
+        return loss, self.storage.to_logical(gradients)
+
+    @functools.cached_property
+    def _gradients(self) -> jax.stages.Wrapped:
+        return jax.jit(lambda *arguments: self._objective(*arguments), compiler_options=self.compiler_options)
+
+    @functools.cached_property
+    def _evaluate(self) -> jax.stages.Compiled:
+        def evaluate(params: Tree, batch: Batch) -> tuple[jax.Array, jax.Array]:
+            loss, live_tokens, _ = self._objective(params, batch, None)
+            return loss * live_tokens, live_tokens
+
+        with self.tracing():
+            lowered = jax.jit(evaluate).lower(self.storage.abstract(), self._placer.abstract)
+        return lowered.compile(self.compiler_options)
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return compiler_options(self.config.compiler, self.mesh.devices.flat[0].platform)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        exact = not self.config.compiler.allow_tf32 and self.config.train.precision == "fp32"
+        with jax.default_matmul_precision("highest" if exact else "default"), cudnn_checks_for(self._capability):
+            yield
+
+    # Batches.
+
+    @functools.cached_property
+    def host_rows(self) -> np.ndarray:
+        """The rows of the global batch that this process's devices need."""
+        return self._placer.host_rows()
+
+    def place_batch(self, tokens: np.ndarray, first_sample: int, size: int | None = None) -> Batch:
+        """`tokens` holds `host_rows`. Rows from `size` on are ignored, so a smaller batch needs no new compile."""
+        size = self.strategy.global_batch_size if size is None else size
+        return self._placer.place(tokens, self.host_rows, first_sample, size)
+
+    # State.
+
+    def abstract_state(self) -> TrainState:
+        weights = self.storage.abstract()
+        return TrainState(weights, weights, weights, Counters(**self._abstract_counters()))
+
+    def init_state(self, weights: Tree | None = None) -> TrainState:
+        """From logical weights, which it consumes, or else from the seed."""
+        if weights is not None:
+            return self.import_state({"params": weights})
+        initialize = jax.jit(self.storage.initial_weights, out_shardings=self.storage.shardings)
+        return self._complete(dispatched(initialize(np.uint32(self.config.train.seed)), self.mesh), {})
+
+    def export_state(self, state: TrainState) -> Tree:
+        """The state with no trace of the layout. It may share buffers with `state`, which the next step consumes."""
+        params, mu, nu = map(self.storage.to_logical, state[:3])
+        return {"params": params, "optimizer": {"mu": mu, "nu": nu}, "counters": state.counters._asdict()}
+
+    def abstract_export(self) -> Tree:
+        weights = self.storage.abstract_logical()
+        return {"params": weights, "optimizer": {"mu": weights, "nu": weights}, "counters": self._abstract_counters()}
+
+    def import_state(self, exported: Tree) -> TrainState:
+        """Consumes its argument. The optimizer and the counters start afresh where they are missing."""
+        return self._complete(self.storage.from_logical(exported["params"]), exported)
+
+    def _complete(self, params: Tree, exported: Tree) -> TrainState:
+        if "optimizer" in exported:
+            mu, nu = (self.storage.from_logical(exported["optimizer"][name]) for name in ("mu", "nu"))
+        else:
+            zeros = jax.jit(
+                lambda: optax.tree.zeros_like(self.storage.abstract()), out_shardings=self.storage.shardings
+            )
+            mu, nu = zeros(), zeros()
+        values = initial_counters(self.config.optimizer) | jax.device_get(exported.get("counters", {}))
+        counters = {
+            name: jax.make_array_from_callback(value.shape, self._replicated, np.array(value).__getitem__)
+            for name, value in values.items()
+        }
+        return TrainState(params, mu, nu, Counters(**counters))
+
+    def _abstract_counters(self) -> Tree:
+        return {
+            name: jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=self._replicated)
+            for name, value in initial_counters(self.config.optimizer).items()
+        }

@@ -1,0 +1,70 @@
+"""One launch of two real processes with two devices each. test_many_processes.py has the long version."""
+
+import sys
+
+import pytest
+
+from tests.cluster.plans import SETTINGS, assert_same_course, fault
+from tests.cluster.support import SCRIPTS, run
+from tests.job.runs import corpus, saved
+
+
+@pytest.fixture(scope="module")
+def job(new_plan):
+    plan = new_plan()
+    plan.add("seeds", words_of_rank={1: ["--config.train.seed=7"]})
+    plan.add("stopped", parallel__tensor=2, parallel__zero=3, fault=fault("SIGTERM", "step", 3, [1]))
+    # One path, and other bytes on each host: here, each process works in a folder of its own.
+    for rank in (0, 1):
+        (plan.folder / f"host{rank}").mkdir()
+        corpus(plan.folder / f"host{rank}" / "local.txt", seed=rank)
+    plan.add("texts", data__path="local.txt")
+    return plan.launch(2, devices=2)
+
+
+def test_a_signal_to_one_process_saves_all_and_one_process_goes_on(job, runner, one_process):
+    assert job.done.returncode == 0, job.done.stderr
+    workdir = job.succeeded("stopped")
+    assert job.results("stopped", "steps") == [3, 3]
+    assert "SIGTERM on process 1" in job.results("stopped", "log")[0]
+    assert saved(workdir) == ["3"]
+    writers = {path.name for path in (workdir / "checkpoints/3/params").glob("ocdbt.process_*")}
+    assert writers == {"ocdbt.process_0", "ocdbt.process_1"}
+    assert_same_course(runner(workdir, **SETTINGS), one_process)
+
+
+def test_each_process_reads_its_own_rows_and_one_logs(job):
+    first, second = job.results("stopped", "rows")
+    assert len(first) == len(second)
+    assert sorted(first + second) == list(range(8))
+    assert job.results("stopped", "log")[1] == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "difference"), [("seeds", "train.seed: 1234 on process 0, 7 on process 1"), ("texts", "data_order")]
+)
+def test_processes_that_disagree_all_stop_and_name_the_difference(job, name, difference):
+    assert job.results(name, "status") == [1, 1]
+    assert all(difference in log for log in job.results(name, "log"))
+    assert not (job.folder / name / "checkpoints").exists()
+
+
+def test_standard_output_holds_results_only(job):
+    assert job.done.stdout.splitlines() == []
+
+
+JOIN_WITH_CACHE = """
+import os, sys, jax
+from jaxgpt.train import cluster
+jax.config.update("jax_compilation_cache_dir", sys.argv[1].format(rank=os.environ["RANK"]))
+cluster.join(60)
+print("cache", jax.config.values["jax_enable_compilation_cache"])
+"""
+
+
+@pytest.mark.parametrize(("folder", "shared"), [("all", True), ("host{rank}", False)])
+def test_the_compilation_cache_is_used_only_if_all_processes_share_it(folder, shared, tmp_path):
+    done = run(SCRIPTS / "launch_local.sh", "-n", 2, sys.executable, "-c", JOIN_WITH_CACHE, tmp_path / folder)
+    assert done.stdout.count(f"cache {shared}") == 2, done.stderr
+    assert ("cache is off" in done.stderr) != shared
+    assert not list(tmp_path.glob("*/*"))
