@@ -1,0 +1,1 @@
+"""Other systems' flags and files, translated at the edge."""

@@ -1,0 +1,138 @@
+"""Galvatron's strategy file, read and written."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxgpt.config.setting import Setting
+from jaxgpt.errors import UserError
+from jaxgpt.json_files import check_keys
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy
+from jaxgpt.parallel.strategy_file import count, counts, require_devices, require_layers, stage_count
+
+ZERO_STAGES = {"ddp": 0, "zero2": 2, "zero3": 3}
+SCHEDULES = {"gpipe": "gpipe", "pipedream_flush": "1f1b"}
+
+_REQUIRED = ("pp_deg", "tp_sizes_enc", "global_bsz", "chunks")
+_OPTIONAL = (
+    *("pp_division", "pipeline_type", "tp_consecutive_flags", "dp_types_enc", "default_dp_type", "checkpoint"),
+    *("embed_sdp", "vocab_sdp", "vtp", "world_size"),
+)
+# Keys of newer files: the value that turns each off, and what the others ask for.
+_NOT_BUILT = {
+    "use_sp": (0, "Ulysses sequence parallelism"),
+    "vsp": (0, "Ulysses sequence parallelism for the embedding"),
+    "cp_sizes_enc": (1, "context parallelism"),
+    "vcp": (1, "context parallelism for the embedding"),
+    "ep_sizes_enc": (1, "expert parallelism"),
+    "tp_of_ep_sizes_enc": (1, "tensor parallelism of experts"),
+}
+
+
+def is_galvatron_strategy(content: Mapping[str, Any]) -> bool:
+    return "pp_deg" in content or "tp_sizes_enc" in content
+
+
+def parse_galvatron_strategy(
+    content: Mapping[str, Any], devices: int, num_layers: int, flags: Mapping[str, Any]
+) -> Strategy:
+    """As in Galvatron, `flags` (config keys that the user set) supply what the file leaves unsaid."""
+    check_keys(content, _REQUIRED, (*_OPTIONAL, *_NOT_BUILT))
+    for key, (neutral, feature) in _NOT_BUILT.items():
+        if set(counts(key, content.get(key, neutral), least=0)) != {neutral}:
+            raise UserError(f"{key} asks for {feature}, which jaxgpt does not have. Set it to {neutral} throughout.")
+    require_devices("world_size", content, devices)
+    tensors = counts("tp_sizes_enc", content["tp_sizes_enc"])
+    require_layers(len(tensors), num_layers)
+
+    def switches(key: str, default: bool) -> list[bool]:
+        values = counts(key, content.get(key, [int(default)] * num_layers), least=0, most=1)
+        if len(values) != num_layers:
+            raise UserError(f"{key} has {len(values)} entries and tp_sizes_enc {num_layers}. Give one for each layer.")
+        return [bool(value) for value in values]
+
+    zero = _named("default_dp_type", content, ZERO_STAGES, flags.get("parallel.zero", 0))
+    sequence = flags.get("parallel.sequence", False)
+    recompute = "full" if "checkpoint" in content else flags.get("parallel.recompute", "none")
+    layers = tuple(
+        LayerStrategy(tensor, not adjacent, sequence, 3 if split else zero, recompute if recomputed else "none")
+        for tensor, adjacent, split, recomputed in zip(
+            tensors,
+            switches("tp_consecutive_flags", not flags.get("parallel.strided")),
+            switches("dp_types_enc", False),
+            switches("checkpoint", True),
+            strict=True,
+        )
+    )
+    stated = {count(key, content[key], least=0, most=1) for key in ("embed_sdp", "vocab_sdp") if key in content}
+    if len(stated) > 1:
+        raise UserError("embed_sdp and vocab_sdp are one setting, and they differ. Keep one.")
+    vocabulary_zero = 3 if (stated.pop() if stated else flags.get("parallel.vocab_zero3")) else zero
+    vocabulary = dataclasses.replace(layers[0], zero=vocabulary_zero, recompute="none")
+    if (degree := content.get("vtp", flags.get("parallel.vocab_tensor"))) is not None:
+        vocabulary = LayerStrategy(count("vtp", degree), sequence=sequence, zero=vocabulary_zero)
+    pipeline = stage_count("pp_deg", content["pp_deg"], devices, num_layers)
+    stage_layers = counts("pp_division", content.get("pp_division", default_division(num_layers, pipeline)))
+    if len(stage_layers) != pipeline or sum(stage_layers) != num_layers:
+        raise UserError(f"pp_division must be pp_deg={pipeline} numbers that add up to the {num_layers} layers.")
+    return Strategy(
+        devices=devices,
+        layers=layers,
+        vocabulary=vocabulary,
+        global_batch_size=count("global_bsz", content["global_bsz"]),
+        micro_batches=count("chunks", content["chunks"]),
+        stage_layers=stage_layers,
+        pipeline=pipeline,
+        schedule=_named("pipeline_type", content, SCHEDULES, flags.get("parallel.schedule", "gpipe")),
+        domino=flags.get("parallel.domino", 1) if max(tensors) > 1 else 1,
+    )
+
+
+def default_division(num_layers: int, stages: int) -> tuple[int, ...]:
+    """Galvatron gives the spare layers to the last stage."""
+    return (*[num_layers // stages] * (stages - 1), num_layers // stages + num_layers % stages)
+
+
+def write_galvatron_strategy(strategy: Strategy, path: str | Path) -> None:
+    """Raises a `UserError`, and writes nothing, if the format can't hold the strategy."""
+    everything = (*strategy.layers, strategy.vocabulary)
+    defaults = {layer.zero for layer in everything} - {3}
+    lacks = {
+        "ZeRO-1": 1 in defaults,
+        "a mix of ZeRO stages below 3": len(defaults) > 1,
+        "sequence parallelism": any(layer.sequence for layer in everything),
+        "selective recomputation": any(layer.recompute == "selective" for layer in everything),
+        "a strided embedding": strategy.vocabulary.strided,
+        "virtual stages": strategy.virtual_stages > 1,
+        "Domino": strategy.domino > 1,
+    }
+    if needed := [feature for feature, used in lacks.items() if used]:
+        raise UserError(f"Galvatron's format can't state {', '.join(needed)}. Write the strategy in jaxgpt's format.")
+
+    def joined(values: Any) -> str:
+        return ",".join(str(int(value)) for value in values)
+
+    content = {
+        "pp_deg": strategy.pipeline,
+        "tp_sizes_enc": joined(layer.tensor for layer in strategy.layers),
+        "tp_consecutive_flags": joined(not layer.strided for layer in strategy.layers),
+        "dp_types_enc": joined(layer.zero == 3 for layer in strategy.layers),
+        "checkpoint": joined(layer.recompute == "full" for layer in strategy.layers),
+        "global_bsz": strategy.global_batch_size,
+        "chunks": strategy.micro_batches,
+        "pp_division": joined(strategy.stage_layers),
+        "pipeline_type": {ours: theirs for theirs, ours in SCHEDULES.items()}[strategy.schedule],
+        "default_dp_type": "ddp" if defaults == {0} else "zero2",
+        "vtp": strategy.vocabulary.tensor,
+        "embed_sdp": int(strategy.vocabulary.zero == 3),
+        "world_size": strategy.devices,
+    }
+    Path(path).write_text(json.dumps(content, indent=4) + "\n")
+
+
+def _named(key: str, content: Mapping[str, Any], meanings: Mapping[str, Any], default: Any) -> Any:
+    if key not in content:
+        return default
+    return meanings[Setting(key, str, "", "", choices=tuple(meanings)).parse(content[key])]

@@ -1,0 +1,123 @@
+"""Import: a Hugging Face model, checked against its own config.json before any weight is read."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgpt.compat.huggingface.files import CONFIG, PRECISIONS, Repository, Tensors
+from jaxgpt.compat.huggingface.settings import read_settings
+from jaxgpt.compat.huggingface.tensors import Parameter, parameters
+from jaxgpt.compat.stored_model import StoredModel
+from jaxgpt.errors import UserError
+from jaxgpt.json_files import naming, read_json_object
+from jaxgpt.lazy_arrays import LazyArray
+
+logger = logging.getLogger(__name__)
+
+# Older files also hold masks and RoPE's frequencies, which follow from the settings.
+_BUFFERS = re.compile(r".*\.(attn|attention)\.(masked_)?bias|.*rotary_emb\.inv_freq")
+
+
+class HuggingFaceModel(StoredModel):
+    def __init__(self, name: str) -> None:
+        self._repository = Repository(name)
+        if not (file := self._repository.find(CONFIG)):
+            raise UserError(
+                f"{name} holds no model: it has neither a jaxgpt checkpoint nor a {CONFIG}. Check the path."
+            )
+        self._settings = read_json_object(file)
+        with naming(f"In the {CONFIG} of {name}"):
+            self._family, config = read_settings(self._settings)
+        super().__init__(name, config, tokenizer_source=name)
+        self._tensors = Tensors(self._repository)
+        self._untie_if_stored_apart()
+        self._check_tensors()
+
+    def lazy_weights(self) -> Any:
+        def lazy(parameter: Parameter) -> LazyArray:
+            return LazyArray(parameter.shape, functools.partial(self._read, parameter))
+
+        return jax.tree.map(lazy, parameters(self._family, self.config))
+
+    def weights(self, abstract: Any = None) -> Any:
+        if abstract is None:
+            return jax.tree.map(lambda array: array[:], self.lazy_weights())
+        return jax.tree.map(
+            lambda array, wanted: jax.make_array_from_callback(array.shape, wanted.sharding, array.read),
+            self.lazy_weights(),
+            abstract,
+        )
+
+    @functools.cached_property
+    def start_tokens(self) -> tuple[int, ...]:
+        if (backend := self.tokenizer.backend) is not None:  # it knows best: bos_token_id is often unset or stale
+            encoding = backend.encode("a")
+            added = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
+            return tuple(token for token, _ in itertools.takewhile(lambda pair: pair[1], added))
+        start = self._settings.get("bos_token_id") if self.tokenizer.kind == "sentencepiece" else None
+        if isinstance(start, int) and self._optional("tokenizer_config.json").get("add_bos_token", True):
+            return (start,)
+        return ()
+
+    @functools.cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        stated = self._optional("generation_config.json").get("eos_token_id", self._settings.get("eos_token_id"))
+        tokens = [self.tokenizer.eod, *(stated if isinstance(stated, list) else [stated])]
+        return tuple(dict.fromkeys(token for token in tokens if isinstance(token, int)))
+
+    def _optional(self, name: str) -> dict[str, Any]:
+        return read_json_object(file) if (file := self._repository.find(name, optional=True)) else {}
+
+    def _read(self, parameter: Parameter, index: tuple[slice, ...]) -> np.ndarray:
+        def layer(number: int) -> np.ndarray:
+            return parameter.from_theirs([self._tensors.read(self._as_stored(n)) for n in parameter.names(number)])
+
+        if not parameter.is_stacked:
+            return np.array(layer(0)[index], np.float32)
+        result = np.empty(np.broadcast_to(0, parameter.shape)[index].shape, np.float32)
+        for place, number in enumerate(range(self.config.num_layers)[index[0]]):
+            result[place] = layer(number)[index[1:]]
+        return result
+
+    def _as_stored(self, name: str) -> str:
+        others = ["lm_head.weight"] if name == self._family.head else [name.removeprefix(self._family.trunk)]
+        if self.config.tie_embeddings and name == self._embedding:
+            others.append(self._family.head)  # of two tied tensors, either may have been kept
+        return next((known for known in (name, *others) if known in self._tensors.shapes), name)
+
+    @property
+    def _embedding(self) -> str:
+        return f"{self._family.trunk}{self._family.modules['embedding.tokens']}.weight"
+
+    def _untie_if_stored_apart(self) -> None:
+        names = [self._as_stored(name) for name in (self._embedding, self._family.head)]
+        if not self.config.tie_embeddings or not all(self._tensors.types.get(name) in PRECISIONS for name in names):
+            return
+        if not np.array_equal(self._tensors.read(names[0]), self._tensors.read(names[1])):
+            logger.warning("%s says tie_word_embeddings, but %s and %s differ, so both are used.", self.name, *names)
+            self.config = dataclasses.replace(self.config, tie_embeddings=False)
+
+    def _check_tensors(self) -> None:
+        tensors, expected = self._tensors, set()
+        advice = f"Its weights and its {CONFIG} must come from one {self._family.architecture}."
+        for parameter in jax.tree.leaves(parameters(self._family, self.config)):
+            for layer in range(parameter.shape[0] if parameter.is_stacked else 1):
+                for name, shape in zip(parameter.names(layer), parameter.their_shapes(), strict=True):
+                    expected.add(name := self._as_stored(name))
+                    if name not in tensors.shapes:
+                        raise UserError(f"{self.name} lacks the tensor {name}. {advice}")
+                    if tensors.types[name] not in PRECISIONS:
+                        raise UserError(f"In {self.name}, {name} is {tensors.types[name]}, not fp32, bf16 or fp16.")
+                    if tensors.shapes[name] != shape:
+                        raise UserError(f"In {self.name}, {name} is {tensors.shapes[name]}, not {shape}. {advice}")
+        unused = set(tensors.shapes) - expected - {self._as_stored(self._family.head)}
+        if unused := {name for name in unused if not _BUFFERS.fullmatch(name)}:
+            raise UserError(f"{self.name} has a tensor {min(unused)}, which its settings have no place for. {advice}")
+        if len(types := {tensors.types[name] for name in expected}) == 1:
+            self.precision = PRECISIONS[types.pop()]

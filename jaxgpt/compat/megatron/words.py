@@ -1,0 +1,81 @@
+"""From command-line words to flags and their values. Every fault in them is named at once."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jaxgpt.compat.megatron.flag import Flag, value
+from jaxgpt.compat.megatron.table import FLAGS
+from jaxgpt.config import SETTINGS
+from jaxgpt.errors import UserError
+
+
+def _spelling(name: str) -> str:
+    return name.replace("_", "-")
+
+
+_NATIVE = [value(f"--config.{key}", key) for key in SETTINGS]
+_BY_SPELLING = {_spelling(name): flag for flag in (*FLAGS, *_NATIVE) for name in flag.names}
+# Also with one dash, or the longer ones of a word processor: as the value of the flag before, those would be lost.
+_LOOKS_LIKE_A_FLAG = re.compile(r"--|[-\u2010-\u2015\u2212]+[A-Za-z]")
+_LAUNCHERS = "--nproc-per-node --nnodes --node-rank --master-addr --master-port --rdzv-endpoint --num-gpus --hostfile"
+_ELSEWHERE = {
+    "--workdir": "is a flag of `jaxgpt train`. Here the workdir is --save.",
+    "--config": "is a flag of `jaxgpt train`. Here --config.KEY=VALUE sets one key.",
+    **dict.fromkeys(("--ckpt-step", "--load-iteration"), "is not read. Name the step as --load DIR/checkpoints/STEP."),
+    **dict.fromkeys(_LAUNCHERS.split(), "is a flag of the launcher. Put it before the program's name, or take it out."),
+}
+
+
+def parse_words(words: Sequence[str]) -> tuple[dict[Flag, Any], list[str]]:
+    """Each flag's value, and a note for each flag given again with another: as with argparse, the last one counts."""
+    given: dict[Flag, Any] = {}
+    notes, faults = [], []
+    for name, *values in _group(words):
+        try:
+            flag = _find(name, values)
+            is_native_switch = flag in _NATIVE and SETTINGS[flag.keys[0]].kind is bool
+            parsed = flag.parse(values or ["true"] * is_native_switch)
+        except UserError as error:
+            faults.append(str(error))
+            continue
+        if given.get(flag, parsed) != parsed:
+            notes.append(f"{name} is given more than once: {parsed} replaces {given[flag]}.")
+        given[flag] = parsed
+    if faults:
+        raise UserError("\n".join([*faults, "`jaxgpt megatron --help` lists the flags."]))
+    return given, notes
+
+
+def _group(words: Sequence[str]) -> list[list[str]]:
+    """Each flag with the words after it. Empty words, which unset shell variables leave, are none."""
+    groups: list[list[str]] = []
+    for word in filter(None, map(str.strip, words)):  # a space after a backslash, or a CRLF, clings to a word
+        if _LOOKS_LIKE_A_FLAG.match(word):
+            name, _, attached = word.partition("=")
+            groups.append([name, attached] if attached else [name])
+        elif groups:
+            groups[-1].append(word)
+        else:
+            raise UserError(f"{word!r} is not a flag. Put the flags of the training script after `jaxgpt megatron`.")
+    return groups
+
+
+def _find(name: str, values: list[str]) -> Flag:
+    flag = _BY_SPELLING.get(_spelling(name))
+    if flag is None:
+        if " " in name:
+            raise UserError(f"{name!r} arrived as one word. Take the quotes from around it.")
+        if not name.lstrip("-")[:1].isascii():
+            raise UserError(f"{name} begins with a typographic dash. Type it again, with two hyphens.")
+        if _spelling(name) in _ELSEWHERE:
+            raise UserError(f"{name} {_ELSEWHERE[_spelling(name)]}")
+        # Most unknown flags are real ones of some Megatron, and a flag that merely looks like them is bad advice.
+        close = difflib.get_close_matches(_spelling(name), _BY_SPELLING, n=1, cutoff=0.88)
+        fix = f"Did you mean {_BY_SPELLING[close[0]].name}?" if close else "Take it out, if the job can do without."
+        raise UserError(f"{name} is unknown. {fix}")
+    if flag.status == "refused" and values != [flag.neutral]:
+        fix = "Take it out" + (f", or give {flag.neutral}" if flag.neutral else "")
+        raise UserError(f"{' '.join([name, *values])} asks for {flag.meaning}, which jaxgpt does not have. {fix}.")
+    return flag

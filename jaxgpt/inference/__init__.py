@@ -1,0 +1,1 @@
+"""Scoring, generation and evaluation tasks."""

@@ -1,0 +1,80 @@
+"""Perplexity of one stream of tokens, in overlapping windows."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxgpt.data.documents import DocumentReader, expand, format_of
+from jaxgpt.data.indexed import IndexedDataset, as_prefix
+from jaxgpt.data.preprocess import available_cores, write_datasets
+from jaxgpt.data.record import read_record, record_path
+from jaxgpt.data.tokenizer import Tokenizer
+from jaxgpt.errors import UserError
+from jaxgpt.inference.network import Network
+from jaxgpt.inference.score import Request, score, windows
+from jaxgpt.progress import show_tokenizing
+
+_WINDOWS_AT_ONCE = 1024
+
+
+@contextlib.contextmanager
+def open_tokens(path: str, tokenizer: Tokenizer, key: str = "text") -> Iterator[IndexedDataset]:
+    """An indexed dataset as it is, a text file as one document, or JSON Lines with an end token after each line."""
+    prefix = as_prefix(path)
+    if Path(f"{prefix}.idx").is_file() or prefix != Path(path).expanduser():
+        dataset = IndexedDataset(prefix)
+        if (record := read_record(dataset)) and record.tokenizer_fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"{path} was made with the tokenizer {record.tokenizer}, and the model's differs ({tokenizer.name}). "
+                f"Give the text itself, or preprocess it again. If their ids agree, delete {record_path(dataset)}."
+            )
+        yield dataset
+        return
+    files = expand([path])
+    append_eod = tokenizer.eod is not None and (len(files) > 1 or format_of(files[0]) != "text")
+    with tempfile.TemporaryDirectory() as folder:
+        with show_tokenizing(files) as on_bytes:
+            reader, prefixes = DocumentReader([key], on_bytes=on_bytes), [Path(folder, "data")]
+            documents = (document for file in files for document in reader.read(file))
+            write_datasets(
+                documents, prefixes, tokenizer, append_eod=append_eod, workers=available_cores(), source=path
+            )
+        yield IndexedDataset(Path(folder, "data"))
+
+
+def check_windows(tokens: int, context: int, stride: int, longest: int) -> None:
+    if tokens < 2:
+        raise UserError(f"The first token is never scored, so perplexity needs at least 2, and there are {tokens}.")
+    if not 1 <= context <= longest:
+        raise UserError(f"--context must be from 1 to the model's own, {longest}, not {context}.")
+    if not 1 <= stride <= context:
+        raise UserError(f"--stride must be from 1 to the context, {context}, not {stride}: a longer one skips tokens.")
+
+
+def evaluate_perplexity(
+    network: Network,
+    dataset: IndexedDataset,
+    tokens: int,
+    context: int,
+    stride: int,
+    batch_tokens: int | None = None,
+    advance: Callable[[float], object] = lambda _: None,
+) -> dict[str, Any]:
+    """Each of the first `tokens` tokens is scored once, except the very first, which nothing comes before."""
+    total, count, spans = 0.0, 0, windows(tokens, 1, context, stride)
+    while some := list(itertools.islice(spans, _WINDOWS_AT_ONCE)):
+        requests = [Request(dataset.stretch(start, stop - start), targets) for start, stop, targets in some]
+        for scores in score(network, requests, batch_tokens, lambda done: advance(done * stride)):
+            total -= float(scores.log_probabilities.sum())
+            count += len(scores.log_probabilities)
+    loss = total / count
+    return {"tokens": count, "loss": loss, "perplexity": perplexity(loss), "context": context, "stride": stride}
+
+
+def perplexity(loss: float) -> float:
+    return float(np.exp(min(loss, 709.0)))  # JSON has no infinity

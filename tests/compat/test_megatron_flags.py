@@ -1,0 +1,547 @@
+"""What each flag does to the config. tests/compat/test_megatron_runs.py trains with them."""
+
+import collections
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from jaxgpt.cli import main
+from jaxgpt.compat.megatron.reference import page
+from jaxgpt.compat.megatron.table import FLAGS, HONOURED, NO_EFFECT, REFUSED
+from jaxgpt.compat.megatron.translate import lambada_words, translate
+from jaxgpt.compat.megatron.words import parse_words
+from jaxgpt.compat.strategy_files import load_strategy
+from jaxgpt.config import SETTINGS, load_config
+from jaxgpt.config.schema import flatten
+from jaxgpt.errors import UserError
+from tests.conftest import ROOT
+
+SIZES = "--num-layers 8 --hidden-size 192 --num-attention-heads 8 --seq-length 16"
+TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
+ROPE, WSD = "--use-rotary-position-embeddings", "--lr-decay-style WSD"
+FULL, SMALL_GALVATRON = "--recompute-granularity full", "--model_size gpt-2.7b"
+
+# The flag under test, other flags that it needs, and values that it brings about.
+# fmt: off
+EFFECTS = [
+    ("--dialect oneflow", "", {"train.seed": 12345, "log.format": "table"}),
+    ("--num-layers 3", "", {"model.num_layers": 3}),
+    ("--hidden-size 64", "", {"model.hidden_size": 64, "model.ffn_hidden_size": 256}),
+    ("--num-attention-heads 2", "", {"model.num_attention_heads": 2, "model.kv_channels": 96}),
+    ("--ffn-hidden-size 100", "", {"model.ffn_hidden_size": 100}),
+    ("--kv-channels 10", "", {"model.kv_channels": 10}),
+    ("--group-query-attention", "", {"model.num_query_groups": 1}),
+    ("--num-query-groups 2", "--group-query-attention", {"model.num_query_groups": 2}),
+    ("--num-key-value-heads 4", "", {"model.num_query_groups": 4}),
+    ("--seq-length 32", "", {"model.seq_length": 32}),
+    ("--max-position-embeddings 64", "", {"model.max_position_embeddings": 64}),
+    ("--position-embedding-type rope", "", {"model.position_embedding_type": "rope"}),
+    (ROPE, "", {"model.position_embedding_type": "rope"}),
+    ("--rotary-percent 0.5", ROPE, {"model.rotary_percent": 0.5}),
+    ("--rotary-base 500000", ROPE, {"model.rotary_base": 500000.0}),
+    ("--rotary-seq-len-interpolation-factor 4", ROPE, {"model.rotary_interpolation_factor": 4.0}),
+    ("--normalization RMSNorm", "", {"model.normalization": "rmsnorm", "model.norm_bias": False}),
+    ("--normalization rmsnorm", "", {"model.normalization": "rmsnorm"}),
+    ("--norm-epsilon 1e-6", "", {"model.norm_epsilon": 1e-6}),
+    ("--apply-layernorm-1p", "", {"model.zero_centered_gain": True}),
+    ("--apply-residual-connection-post-layernorm", "", {"model.post_norm_residual": True}),
+    ("--swiglu", "", {"model.activation": "swiglu", "model.ffn_hidden_size": 512}),
+    ("--disable-bias-linear", "", {"model.bias": False}),
+    ("--untie-embeddings-and-output-weights", "", {"model.tie_embeddings": False}),
+    ("--hidden-dropout 0", "", {"model.hidden_dropout": 0.0}),
+    ("--attention-dropout 0.2", "", {"model.attention_dropout": 0.2}),
+    ("--init-method-std 0.006", "", {"model.init_method_std": 0.006}),
+    ("--make-vocab-size-divisible-by 8", "", {"model.make_vocab_size_divisible_by": 8}),
+    ("--micro-batch-size 3", TP, {"train.micro_batch_size": 3, "train.global_batch_size": 12}),
+    ("--global-batch-size 64", "--micro-batch-size 2", {"train.global_batch_size": 64}),
+    ("--rampup-batch-size 8 8 100", "", {"train.rampup_batch_size": "8 8 100"}),
+    ("--train-iters 7", "", {"train.iters": 7}),
+    ("--train-samples 10_000", "", {"train.samples": 10000}),
+    ("--train-tokens 1600", "--train-samples 300", {"train.samples": 100, "optimizer.decay_samples": 300}),
+    ("--seed 7", "", {"train.seed": 7}),
+    ("--deterministic-mode", "", {"compiler.deterministic": True}),
+    ("--exit-interval 5", "", {"train.exit_interval": 5}),
+    ("--exit-duration-in-mins 235", "", {"train.exit_after_minutes": 235.0}),
+    ("--eval-iters 0", "", {"train.eval_iters": 0}),
+    ("--eval-interval 9", "--dialect oneflow", {"train.eval_interval": 9, "train.eval_iters": 100}),
+    ("--distributed-timeout-minutes 60", "", {"train.stall_timeout_seconds": 3600.0}),
+    ("--lr 1e-2", "", {"optimizer.lr": 0.01}),
+    ("--min-lr 1e-5", "", {"optimizer.min_lr": 1e-5}),
+    ("--lr-decay-style inverse-square-root", "", {"optimizer.decay_style": "inverse-square-root"}),
+    ("--lr-decay-iters 30", "", {"optimizer.decay_iters": 30}),
+    ("--lr-decay-samples 30", "", {"optimizer.decay_samples": 30}),
+    ("--lr-decay-tokens 320", "", {"optimizer.decay_samples": 20}),
+    ("--lr-wsd-decay-iters 4", f"{WSD} --lr-wsd-decay-iters 1", {"optimizer.wsd_decay_iters": 4}),
+    ("--lr-wsd-decay-samples 4", f"{WSD} --lr-wsd-decay-samples 1", {"optimizer.wsd_decay_samples": 4}),
+    ("--lr-wsd-decay-style linear", f"{WSD} --lr-wsd-decay-iters 1", {"optimizer.wsd_decay_style": "linear"}),
+    ("--lr-warmup-fraction .01", "--lr-warmup-iters 0", {"optimizer.warmup_fraction": 0.01}),
+    ("--lr-warmup-iters 5", "", {"optimizer.warmup_iters": 5}),
+    ("--lr-warmup-samples 5", "", {"optimizer.warmup_samples": 5}),
+    ("--lr-warmup-tokens 160", "", {"optimizer.warmup_samples": 10}),
+    ("--lr-warmup-init 1e-6", "", {"optimizer.warmup_init_lr": 1e-6}),
+    ("--weight-decay 0.3", "--domino", {"optimizer.start_weight_decay": 0.3, "optimizer.end_weight_decay": 0.3}),
+    ("--start-weight-decay 0", "--weight-decay-incr-style linear", {"optimizer.start_weight_decay": 0.0}),
+    ("--end-weight-decay 0.2", "--weight-decay-incr-style linear", {"optimizer.end_weight_decay": 0.2}),
+    ("--weight-decay-incr-style cosine", "", {"optimizer.weight_decay_style": "cosine"}),
+    ("--adam-beta1 0.8", "", {"optimizer.beta1": 0.8}),
+    ("--adam-beta2 0.95", "", {"optimizer.beta2": 0.95}),
+    ("--adam-eps 1e-5", "", {"optimizer.eps": 1e-5}),
+    ("--clip-grad 0", "", {"optimizer.clip_grad": 0.0}),
+    ("--override-opt_param-scheduler", "", {"checkpoint.scheduler": "config"}),
+    ("--use-checkpoint-opt_param-scheduler", "", {"checkpoint.scheduler": "checkpoint"}),
+    ("--fp16", "", {"train.precision": "fp16"}),
+    ("--bf16", "", {"train.precision": "bf16"}),
+    ("--loss-scale 12", "--fp16", {"optimizer.loss_scale": 12.0}),
+    ("--initial-loss-scale 4096", "--fp16", {"optimizer.initial_loss_scale": 4096.0}),
+    ("--min-loss-scale 2", "--fp16", {"optimizer.min_loss_scale": 2.0}),
+    ("--loss-scale-window 50.0", "--fp16", {"optimizer.loss_scale_window": 50}),
+    ("--hysteresis 1", "--fp16", {"optimizer.hysteresis": 1}),
+    ("--fp32-residual-connection", "--bf16", {"model.fp32_residual": True}),
+    (TP, "", {"parallel.tensor": 2, "parallel.vocab_tensor": 2}),
+    (PP, "--micro-batch-size 1", {"parallel.pipeline": 2, "train.global_batch_size": 4}),
+    ("--num-layers-per-virtual-pipeline-stage 1", PP, {"parallel.virtual_stages": 4}),
+    ("--num-virtual-stages-per-pipeline-rank 2", PP, {"parallel.virtual_stages": 2}),
+    ("--decoder-first-pipeline-num-layers 3", PP, {"parallel.stage_layers": "3,5"}),
+    ("--decoder-last-pipeline-num-layers 2", f"{PP} --num-virtual-stages-per-pipeline-rank 2",
+     {"parallel.stage_layers": "3,1,3,1"}),
+    ("--use-torch-fsdp2", "", {"parallel.zero": 3}),
+    ("--sequence-parallel", TP, {"parallel.sequence": True}),
+    ("--use-distributed-optimizer", "", {"parallel.zero": 1}),
+    ("--checkpoint-activations", "", {"parallel.recompute": "full"}),
+    ("--recompute-activations", "", {"parallel.recompute": "selective"}),
+    ("--recompute-granularity selective", "--deepspeed-activation-checkpointing", {"parallel.recompute": "selective"}),
+    ("--recompute-method block", FULL, {"parallel.recompute_layers": 1}),
+    ("--recompute-num-layers 3", f"{FULL} --recompute-method block", {"parallel.recompute_layers": 3}),
+    ("--local_rank=3", "", {"local_rank": 3}),
+    ("--data-path 0.7 a 0.3 'b c'", "", {"data.path": "0.7 a 0.3 'b c'"}),
+    ("--data-path '0.7 a 0.3 b'", "", {"data.path": "0.7 a 0.3 b"}),
+    ("--train-data-path a b", "--dialect galvatron", {"data.train_path": "a b", "data.path": None}),
+    ("--valid-data-path a", "", {"data.valid_path": "a"}),
+    ("--test-data-path a", "", {"data.test_path": "a"}),
+    ("--data-cache-path c", "", {"data.cache_dir": "c"}),
+    ("--split 98, 2, 0", "", {"data.split": "98, 2, 0"}),
+    ("--mock-data", "", {"data.path": "builtin:mock", "data.tokenizer_type": "null", "data.tokenizer": "50256"}),
+    ("--vocab-file v --merge-file m", "",
+     {"data.tokenizer_type": "gpt2_bpe", "data.tokenizer": "v", "data.merge_file": "m"}),
+    ("--merge-file n", "--vocab-file v --merge-file m", {"data.merge_file": "n"}),
+    ("--tokenizer-model t", "", {"data.tokenizer": "t"}),
+    ("--tokenizer-type SentencePieceTokenizer", "--tokenizer-model t", {"data.tokenizer_type": "sentencepiece"}),
+    ("--tokenizer-type GPTSentencePieceTokenizer", "--tokenizer-model t", {"data.tokenizer_type": "sentencepiece"}),
+    ("--tokenizer-type HuggingFaceTokenizer", "--tokenizer-model t", {"data.tokenizer_type": "huggingface"}),
+    ("--tokenizer-type BertWordPieceCase --vocab-file v", "", {"data.tokenizer_type": "wordpiece_cased"}),
+    ("--tokenizer-type BertWordPieceLowerCase --vocab-file v", "", {"data.tokenizer_type": "wordpiece_lower"}),
+    ("--tokenizer-type NullTokenizer", "--vocab-size 99", {"data.tokenizer": "99", "model.vocab_size": 0}),
+    ("--vocab-size 99", "", {"model.vocab_size": 99, "data.tokenizer": "98"}),
+    ("--reset-position-ids", "", {"data.reset_position_ids": True}),
+    ("--reset-attention-mask", "", {"data.reset_attention_mask": True}),
+    ("--eod-mask-loss", "", {"data.eod_mask_loss": True}),
+    ("--num-workers 0", "", {"data.num_workers": 0}),
+    ("--save out", "", {"workdir": "out", "checkpoint.save": True}),
+    ("--save ./old/", "--load old", {"checkpoint.resume_from": None}),
+    ("--load old", "--save out", {"checkpoint.resume_from": "old"}),
+    ("--exit-on-missing-checkpoint", "--load out --save out", {"checkpoint.resume_from": "out"}),
+    ("--finetune", "--load old", {"checkpoint.init_from": "old", "checkpoint.resume_from": None}),
+    ("--pretrained-checkpoint old", "--load out --save out", {"checkpoint.init_from": "old"}),
+    ("--no-load-optim", "--load old", {"checkpoint.load_optimizer": False}),
+    ("--save-interval 5", "--save out", {"checkpoint.interval": 5}),
+    ("--log-interval 1", "", {"train.log_interval": 1}),
+    ("--log-num-zeros-in-grad", "", {"log.zeros_in_grad": True}),
+    ("--log-params-norm", "", {"log.params_norm": True}),
+    ("--log-throughput", "", {"log.throughput": True}),
+    ("--tensorboard-dir t", "", {"log.tensorboard_dir": "t"}),
+    ("--wandb-project p", "", {"log.wandb_project": "p"}),
+    ("--profile", "", {"log.profile_steps": "11-12"}),
+    ("--profile 1", "", {"log.step_profile": "allocated", "train.exit_interval": 20}),
+    ("--profile-step-start 4", "--profile", {"log.profile_steps": "5-12"}),
+    ("--profile-step-end 20", "--profile", {"log.profile_steps": "11-20"}),
+    ("--deepspeed", "", {"parallel.zero": 1}),
+    ("--deepspeed_config ds.json", "--deepspeed", {"parallel.zero": 2}),
+    ("--zero-stage=3", "--deepspeed", {"parallel.zero": 3}),
+    ("--deepspeed-activation-checkpointing", "", {"parallel.recompute": "full"}),
+    ("--domino", TP, {"parallel.domino": 2}),
+    ("--llama-model", "",
+     {"model.position_embedding_type": "rope", "model.normalization": "rmsnorm", "model.activation": "swiglu",
+      "model.bias": False, "model.norm_bias": False, "model.tie_embeddings": False}),
+    ("--galvatron_config_path s.json", "", {"parallel.strategy": "s.json"}),
+    ("--pp_deg 4", "", {"parallel.pipeline": 4}),
+    ("--pipeline_type pipedream_flush", "--pp_deg 2", {"parallel.schedule": "1f1b"}),
+    ("--global_tp_deg 2", "", {"parallel.tensor": 2}),
+    ("--global_tp_consec 0", "--global_tp_deg 2", {"parallel.strided": True}),
+    ("--chunks 4", "", {"train.accumulation_steps": 4}),
+    ("--chunks -1", "--chunks 4", {"train.accumulation_steps": None}),
+    ("--default_dp_type zero2", "--sdp 0", {"parallel.zero": 2}),
+    ("--sdp 1", "--default_dp_type zero2", {"parallel.zero": 3}),
+    ("--embed_sdp 1", "", {"parallel.vocab_zero3": True}),
+    ("--embed_sdp 0", "--sdp 1", {"parallel.vocab_zero3": False}),
+    ("--vocab_tp 4", "", {"parallel.vocab_tensor": 4}),
+    ("--global_checkpoint 1", "", {"parallel.recompute": "full"}),
+    ("--mixed_precision fp16", "", {"train.precision": "fp16"}),
+    ("--allow_tf32 0", "", {"compiler.allow_tf32": False}),
+    ("--global_train_batch_size 48", "", {"train.global_batch_size": 48}),
+    ("--epochs 2", "", {"train.epochs": 2.0}),
+    ("--dropout_prob 0.3", "", {"model.hidden_dropout": 0.3, "model.attention_dropout": 0.3}),
+    ("--adam_weight_decay 0.2", "", {"optimizer.weight_decay": 0.2}),
+    ("--model_size gpt-1.5b", "",
+     {"model.num_layers": 48, "model.hidden_size": 1600, "model.num_attention_heads": 32, "model.seq_length": 1024}),
+    ("--model_size gpt-6.7b", "", {"model.num_layers": 32, "model.hidden_size": 4096, "model.seq_length": 2048}),
+    ("--num_hidden_layers 8", "--num-layers 8", {"train.precision": "bf16"}),
+    ("--set_model_config_manually 1", SMALL_GALVATRON, {"model.num_layers": 8, "model.hidden_size": 192}),
+    ("--set_layernum_manually 1", SMALL_GALVATRON, {"model.num_layers": 8}),
+    ("--set_seqlen_manually 1", SMALL_GALVATRON, {"model.seq_length": 16}),
+    ("--check_loss 1", "", {"check_loss": True}),
+    ("--profile_forward 1", "--profile 1", {"log.step_profile_forward": True}),
+    ("--profile_type reserved", "--profile 1", {"log.step_profile": "reserved"}),
+    ("--save_profiled_memory 1", "--profile 1 --save out", {"log.step_profile_file": "out/step_profile.json"}),
+    ("--exit_after_profiling 0", "--profile 1", {"train.exit_interval": None}),
+    ("--dataset d", "", {"data.path": "d", "data.tokenizer": "50256"}),
+    ("--learning-rate 0.5", "", {"optimizer.lr": 0.5}),
+    ("--num-accumulation-steps 3", "--micro-batch-size 2", {"train.global_batch_size": 48}),
+    ("--save-init", "--save out", {"checkpoint.save_initial": True}),
+    ("--metric-print-format normal", "", {"log.format": "pairs"}),
+    ("--profile-transformer-layer", "", {"log.profile_steps": "11-12"}),
+    ("--num-gpus-per-node 4", "--num-nodes 2", {"named_devices": 8}),
+    ("--config.checkpoint.keep=2", "", {"checkpoint.keep": 2}),
+    ("--config.model.parallel_residual", "", {"model.parallel_residual": True}),
+]
+# Flags that state a default, or a fact, show their effect by what they refuse.
+REFUSALS = [
+    ("--openai-gelu --swiglu", "--openai-gelu and --swiglu contradict"),
+    ("--add-bias-linear --llama-model", "--add-bias-linear and --llama-model contradict"),
+    ("--no-position-embedding", "no positions"),
+    ("--optimizer sgd", "--optimizer must be one of adam, adamw"),
+    ("--num-nodes 3", "does not match the 8 devices"),
+    ("--num-gpus-per-node 4", "does not match the 8 devices"),
+    ("--node-ips 192.0.2.1 --num-nodes 2", "fewer hosts"),
+    ("--fp16 --bf16", "--fp16 and --bf16 contradict"),
+    ("--lr 1 --learning-rate 2", "contradict"),
+    ("--train-iters 5 --train-samples 9", "(?s)exclude each other.*train.iters from --train-iters"),
+    ("--hidden-size 100", "(?s)does not divide.*model.hidden_size from --hidden-size"),
+    ("--num-layers two", "--num-layers must be a whole number"),
+    ("--save --fp16", "--save needs a value"),
+    ("--save ''", "--save needs a value"),
+    ("--fp16 False", "--fp16 takes no value"),
+    ("--lr 1 2", "--lr takes one value"),
+    ("'--lr 1'", "one word"),
+    ("--num-layer 2 --fp8-format hybrid", "(?s)--num-layer is unknown. Did you mean --num-layers.*--fp8-format hybrid"),
+    ("--load_params 1", "--load_params 1 asks for"),
+    ("--position-embedding-type alibi", "must be one of learned_absolute, rope"),
+    (f"--num-layers-per-virtual-pipeline-stage 3 {PP}", "Use 2 or 4"),
+    (f"--decoder-first-pipeline-num-layers 8 {PP}", "8 layers don't divide over 2 stages"),
+    (f"--domino {TP} --micro-batch-size 3", "even --micro-batch-size"),
+    ("--load out --save ./out --finetune", "Give --save a new folder"),
+    ("--use-flash-attn bf16", "--use-flash-attn takes no value"),
+    ("--distributed-backend nccl # --fp16", "--distributed-backend takes one value"),
+    ("--data-impl -bf16", "-bf16 is unknown. Did you mean --bf16"),
+    ("--data-path a \N{EN DASH}bf16", "typographic dash"),
+    ("--mtp-num-layers 1", "is unknown. Take it out"),
+    ("--nproc_per_node 8 --workdir w", "(?s)of the launcher.*the workdir is --save"),
+    ("--vocab-file v", "GPT2BPETokenizer needs --merge-file"),
+    ("--tokenizer-type NullTokenizer", "needs --vocab-size"),
+    ("--pp_deg 1 --save-init", "--save-init is oneflow's and --pp_deg is galvatron's.*--dialect"),
+]
+WARNINGS = [
+    ("--save-last", "--save-last can't act without --save"),
+    ("--save-interval 9", "--save-interval can't act without --save"),
+    ("--load out --save out", "starts from random weights"),
+    ("--num-query-groups 2", "no effect without --group-query-attention"),
+    (SMALL_GALVATRON, "wins over --hidden-size: model.hidden_size is 2560, not 192"),
+    (f"{FULL} --recompute-method uniform --recompute-num-layers 2", "not in groups of 2"),
+    (f"--llama-model {TP} --micro-batch-size 1", "split is off"),
+    ("--dialect galvatron", "random tokens"),
+    ("--data-path d --vocab-size 50304 --eod-mask-loss", "for --eod-mask-loss a document ends at the last id, 50303"),
+    ("--deepspeed_config ds.json", "although there is no --deepspeed"),
+]
+# fmt: on
+TESTED_BELOW = ["--print-config", "--task", "--valid-data", "--strict-lambada"]
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}}')
+
+
+def job_of(line, devices=8, sizes=SIZES):
+    return translate(parse_words(shlex.split(f"{sizes} {line}"))[0], devices)
+
+
+def outcome(line, **options):
+    job = job_of(line, **options)
+    beside = {name: getattr(job, name) for name in ("check_loss", "local_rank", "named_devices")}
+    return flatten(job.config.to_dict()) | beside | {"workdir": str(job.workdir)}
+
+
+def assert_has(found, expected):
+    assert {key: found[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(("flag", "context", "expected"), EFFECTS, ids=[case[0] for case in EFFECTS])
+def test_an_honoured_flag_has_its_effect_under_each_of_its_names(flag, context, expected):
+    before, after = outcome(context), outcome(f"{context} {flag}")
+    assert_has(after, expected)
+    assert [key for key in expected if before[key] == after[key]] == []
+    name = flag.split()[0]
+    for other in next((row.names for row in FLAGS if name in row.names), ()):
+        assert outcome(f"{context} {flag.replace(name, other)}") == after
+    assert load_config("tiny", job_of(f"{context} {flag}").config.stated)  # every key is a native one
+
+
+@pytest.mark.parametrize(("line", "message"), REFUSALS)
+def test_a_mistake_is_refused_by_name(line, message):
+    with pytest.raises(UserError, match=message):
+        job_of(line)
+
+
+@pytest.mark.parametrize(("line", "message"), WARNINGS)
+def test_a_flag_that_gives_way_is_reported(line, message):
+    assert any(message in warning for warning in job_of(line).warnings)
+
+
+def test_every_flag_is_in_one_list_and_every_honoured_one_is_tested():
+    spellings = collections.Counter(name.replace("_", "-") for flag in FLAGS for name in flag.names)
+    assert [name for name, count in spellings.items() if count > 1] == []
+    honoured = [flag for group in HONOURED.values() for flag in group]
+    lists = {"honoured": honoured, "no effect": NO_EFFECT, "refused": REFUSED}
+    assert [flag.name for flag in FLAGS if flag not in lists[flag.status] or not flag.meaning] == []
+    tested = {case[0].split()[0].partition("=")[0] for case in (*EFFECTS, *REFUSALS, *WARNINGS)}
+    assert {flag.name for flag in honoured} - tested == set(TESTED_BELOW)
+    assert {key for flag in honoured for key in flag.keys} <= SETTINGS.keys()
+
+
+def test_a_flag_with_no_effect_changes_nothing_and_is_listed_once_with_its_reason():
+    neutral = [f"{flag.name} {flag.neutral}" for flag in REFUSED if flag.neutral]
+    line = " ".join(["--dialect megatron", *(flag.name for flag in NO_EFFECT), *neutral, "--data-impl mmap"])
+    assert outcome(line) == outcome("")
+    lines = job_of(line).notes[1].split("\n")
+    for flag in NO_EFFECT:
+        (listing,) = [line for line in lines if flag.name in line.partition(":")[0].split()]
+        assert listing.endswith(flag.meaning)
+
+
+def test_a_flag_that_is_not_built_is_refused():
+    for flag in REFUSED:
+        with pytest.raises(UserError, match=f"{flag.name} 2 asks for"):
+            job_of(f"{flag.name} 2")
+
+
+def test_a_flag_with_nothing_to_act_on_is_listed():
+    notes = job_of("--finetune --merge-file m --recompute-method block --profile_forward 1 --no-load-optim").notes
+    assert all(name in notes[1] for name in ("--finetune", "--merge-file", "--recompute-method", "--no-load-optim"))
+
+
+def test_defaults_are_megatrons():
+    found = outcome("--lr 1e-3 --disable-bias-linear")
+    assert_has(found, {"model.hidden_dropout": 0.1, "model.attention_dropout": 0.1, "model.norm_bias": True})
+    assert_has(found, {"optimizer.decay_style": "linear", "optimizer.min_lr": 0, "optimizer.weight_decay": 0.01})
+    assert_has(found, {"optimizer.beta1": 0.9, "optimizer.beta2": 0.999, "optimizer.clip_grad": 1})
+    assert_has(found, {"data.split": "969,30,1", "train.seed": 1234, "train.precision": "fp32", "checkpoint.keep": 0})
+    assert_has(outcome("--openai-gelu"), {"model.activation": "gelu_tanh", "model.bias": True, "parallel.domino": 1})
+
+
+def test_a_flag_of_one_system_brings_its_defaults_and_the_log_says_so():
+    found = outcome("--sdp 0", sizes="")
+    assert_has(found, {"train.precision": "bf16", "train.global_batch_size": 32, "optimizer.lr": 1e-4})
+    assert_has(found, {"parallel.pipeline": 2, "parallel.schedule": "gpipe", "parallel.zero": 0})
+    assert outcome("--sdp 0", devices=1)["parallel.pipeline"] == 1
+    assert outcome(f"--llama-model {TP} --micro-batch-size 2")["parallel.domino"] == 2
+    assert outcome("--graph")["train.seed"] == 12345
+    assert outcome("--graph --dialect megatron")["train.seed"] == 1234
+    assert job_of("--graph").notes[0].startswith("Dialect: oneflow, because of --graph")
+    assert outcome("--num_hidden_layers 3", sizes="")["model.num_layers"] == 3
+
+
+def test_spelling_and_order_do_not_matter_and_the_last_of_two_counts():
+    assert outcome("--seed=5 --adam_eps 1 --local-rank 0") == outcome("--local_rank=0 --adam-eps=1 '' --seed 5")
+    given, notes = parse_words(["--seed", "1", "--seed", "2"])
+    assert (list(given.values()), notes) == ([2], ["--seed is given more than once: 2 replaces 1."])
+
+
+def test_a_space_after_a_backslash_or_a_crlf_loses_no_flag():
+    assert outcome("--profile-ranks 0 1 ' --bf16' --save 'out\r'") == outcome("--bf16 --save out")
+
+
+def test_no_load_optim_acts_on_any_checkpoint_that_is_resumed(tmp_path):
+    line, keys = "--load out --save out --no-load-optim", ("checkpoint.resume_from", "checkpoint.load_optimizer")
+    assert [outcome(line)[key] for key in keys] == [None, True]
+    (tmp_path / "out" / "checkpoints" / "5").mkdir(parents=True)
+    (tmp_path / "out" / "iter_0001000").mkdir()  # Megatron's own, from before the move
+    assert [outcome(line)[key] for key in keys] == ["out", False]
+    for tuning in (f"{line} --pretrained-checkpoint old --finetune", "--load out --finetune --no-load-optim"):
+        assert not job_of(tuning).config.checkpoint.resume_from
+        assert "--no-load-optim: fine-tuning" in job_of(tuning).notes[1]
+
+
+def test_a_planned_layout_does_not_bring_a_batch_that_nobody_asked_for():
+    line = "--config.parallel.strategy=auto --lr 1 --train-iters 1 --mock-data --micro-batch-size 2"
+    assert job_of(line).missing == ["--global-batch-size"]
+    assert job_of(f"{line} --global-batch-size 16").missing == []
+
+
+def test_galvatrons_flags_may_repeat_its_file_but_not_contradict_it(tmp_path):
+    content = {"pp_deg": 1, "tp_sizes_enc": "2,2", "dp_types_enc": "0,1", "default_dp_type": "zero2"}
+    (tmp_path / "s.json").write_text(json.dumps(content | {"global_bsz": 16, "chunks": 2}))
+    line = "--galvatron_config_path s.json --num-layers 2 --global_tp_deg 2 --sdp 0 --default_dp_type zero2 --chunks -1"
+    config, strategy = load_strategy(job_of(line).config, 8)
+    assert ([layer.zero for layer in strategy.layers], config.train.global_batch_size) == ([2, 3], 16)
+    with pytest.raises(UserError, match=r"parallel\.pipeline=2"):
+        load_strategy(job_of(f"{line} --pp_deg 2").config, 8)
+    del content["default_dp_type"]
+    (tmp_path / "s.json").write_text(json.dumps(content | {"global_bsz": 16, "chunks": 2}))
+    assert load_strategy(job_of(line).config, 8)[1] == strategy
+
+
+def deepspeed_job(tmp_path, content, line=""):
+    (tmp_path / "ds.json").write_text(json.dumps(content), "utf-16")
+    return job_of(f"--deepspeed --deepspeed_config ds.json {line}")
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "expected", "overruled"),
+    [
+        ({"train_batch_size": 32}, "--global-batch-size 16", {"train.global_batch_size": 32}, "--global-batch-size"),
+        ({"train_micro_batch_size_per_gpu": 3}, "", {"train.global_batch_size": 24}, None),
+        (
+            {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3},
+            "--global-batch-size 16",
+            {"train.global_batch_size": 48, "train.accumulation_steps": 3},
+            "--global-batch-size",
+        ),
+        (
+            {"train_batch_size": 32, "gradient_accumulation_steps": 2},
+            "--micro-batch-size 1",
+            {"train.micro_batch_size": None},
+            "--micro-batch-size",
+        ),
+        ({"train_batch_size": "auto"}, "--global-batch-size 16", {"train.global_batch_size": 16}, None),
+        ({"steps_per_print": 7}, "--log-interval 7", {"train.log_interval": 7}, None),
+        ({"wall_clock_breakdown": True}, "", {"log.time_breakdown": True, "parallel.zero": 0}, None),
+        ({"zero_optimization": {"stage": 3}}, "--zero-stage 1", {"parallel.zero": 3}, "--zero-stage"),
+        ({"gradient_clipping": 0.5}, "", {"optimizer.clip_grad": 0.5}, None),
+        ({"bf16": {"enabled": True}, "fp16": {"enabled": False}}, "--fp16", {"train.precision": "bf16"}, "--fp16"),
+        ({"fp16": {"enabled": False}}, "--fp16", {"train.precision": "fp32"}, "--fp16"),
+        ({"fp16": {"enabled": False, "hysteresis": 5}}, "--bf16", {"optimizer.hysteresis": 2}, None),
+        ({"fp16": {"enabled": True}}, "", {"train.precision": "fp16", "optimizer.initial_loss_scale": 65536}, None),
+        ({"fp16": {"enabled": True, "loss_scale": 8}}, "", {"optimizer.loss_scale": 8}, None),
+        ({"fp16": {"loss_scale": 0}}, "--fp16 --loss-scale 12", {"optimizer.loss_scale": None}, "--loss-scale"),
+        (
+            {"fp16": {"initial_scale_power": 5, "loss_scale_window": 9, "hysteresis": 3, "min_loss_scale": 4}},
+            "--fp16",
+            {
+                "optimizer.initial_loss_scale": 32,
+                "optimizer.loss_scale_window": 9,
+                "optimizer.hysteresis": 3,
+                "optimizer.min_loss_scale": 4,
+            },
+            None,
+        ),
+    ],
+)
+def test_deepspeeds_file_wins_and_says_so(tmp_path, content, line, expected, overruled):
+    job = deepspeed_job(tmp_path, content, f"--save out {line}")
+    assert_has(job.config, expected)
+    assert [warning.split(":")[0] for warning in job.warnings] == [f"ds.json wins over {overruled}"] * bool(overruled)
+
+
+def test_deepspeed_keys_with_no_effect_are_listed(tmp_path):
+    content = {"prescale_gradients": True, "zero_optimization": {"overlap_comm": True}, "amp": {"enabled": False}}
+    listing = deepspeed_job(tmp_path, content | {"fp16": {"consecutive_hysteresis": False}}).notes[1]
+    names = ("prescale_gradients", "zero_optimization.overlap_comm", "amp", "fp16.consecutive_hysteresis")
+    assert all(name in listing for name in names)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"train_batchsize": 8}, "Did you mean train_batch_size"),
+        ({"train_batch_size": 1.5}, "train_batch_size must be a whole number"),
+        ({"train_batch_size": None}, "train_batch_size must be a whole number"),
+        ({"curriculum_learning": {"enabled": True}}, "does not have 'curriculum_learning'"),
+        ({"optimizer": {"type": "Lamb"}, "scheduler": {}}, "'optimizer' is not read.*\n.*'scheduler' is not read"),
+        ({"zero_optimization": {"stge": 1}}, r"Did you mean stage\?"),
+        ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights'. Take it out"),
+        ({"fp16": True}, "fp16 must be an object"),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both enabled"),
+    ],
+)
+def test_a_bad_deepspeed_file_is_refused(tmp_path, content, message):
+    with pytest.raises(UserError, match=f"ds.json: .*{message}"):
+        deepspeed_job(tmp_path, content)
+
+
+@pytest.mark.parametrize("mark", ["latest_checkpointed_iteration.txt", "iter_0001000", "global_step5", "mp_rank_00"])
+def test_a_pytorch_checkpoint_is_refused_with_the_way_in(tmp_path, mark):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old" / mark).touch()
+    with pytest.raises(UserError, match=f"PyTorch checkpoint .{mark}.*Hugging Face"):
+        job_of("--load old --save old")
+    with pytest.raises(UserError, match="--pretrained-checkpoint old is a PyTorch checkpoint"):
+        job_of("--pretrained-checkpoint old")
+
+
+def test_lambada_stands_for_the_eval_command():
+    given = parse_words(shlex.split(f"--task LAMBADA --load run --valid-data d.jsonl --fp16 {TP} --num-layers 2"))[0]
+    words, notes = lambada_words(given)
+    assert words == ["lambada", "--model=run", "--data=d.jsonl", "--mode=last-token", "--tensor=2", "--precision=fp16"]
+    assert "--num-layers: the model" in notes[0]
+    assert lambada_words(given | parse_words(["--strict-lambada"])[0])[0][3] == "--mode=strict"
+
+
+def test_under_a_launcher_only_the_first_process_scores(monkeypatch):
+    for name, value in {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    for rank, status in (("0", 1), ("1", 0)):  # there is no such data
+        monkeypatch.setenv("RANK", rank)
+        assert main(shlex.split("megatron --task LAMBADA --load ./run --valid-data d.jsonl")) == status
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--split 9,x", "data.split from --split"),
+        ("--rampup-batch-size 8 8 --train-iters 5", "three whole numbers"),
+        (f"--galvatron_config_path s.json {TP} --pp_deg 8", "Can't read s.json"),
+    ],
+)
+def test_printing_finds_what_would_stop_the_job_after_the_queue(capsys, line, message):
+    assert main(["megatron", *shlex.split(f"{SIZES} {line} --print-config")]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.smoke
+def test_the_printed_config_is_one_that_train_reads(tmp_path, capsys):
+    line = f"{SIZES} {TP} --micro-batch-size 2 --lr 1e-3 --train-iters 5 --mock-data --save out --rotary-base 5"
+    assert main(["megatron", *shlex.split(line), "--print-config"]) == 0
+    printed = capsys.readouterr()
+    (tmp_path / "printed.json").write_text(printed.out)
+    assert load_config(tmp_path / "printed.json") == job_of(line, sizes="").config
+    assert "model.rotary_base=5.0 has no effect" in printed.err
+    assert not (tmp_path / "out").exists()
+
+
+def test_printing_checks_the_layout_unless_the_machine_is_too_small(capsys):
+    assert main(["megatron", *shlex.split(f"{SIZES} --print-config --global-batch-size 9")]) == 1
+    assert "train.global_batch_size from --global-batch-size" in capsys.readouterr().err
+    assert main(["megatron", *shlex.split(f"{SIZES} --print-config {TP} --pipeline-model-parallel-size 8")]) == 0
+    assert "layout is unchecked" in capsys.readouterr().err
+
+
+def test_training_needs_the_flags_that_megatron_has_no_default_for(capsys):
+    assert main(["megatron", "--num-layers", "2", "--lr", "1"]) == 1
+    assert "needs --hidden-size; --num-attention-heads; --seq-length; --micro-batch-size" in capsys.readouterr().err
+    assert main(["megatron", "--hidden-size", "1024"]) == 1  # which 12 heads would not divide
+    assert "needs --num-layers; --num-attention-heads; --seq-length." in capsys.readouterr().err
+
+
+def test_the_script_is_the_command_and_its_help_needs_no_jax():
+    command = [sys.executable, "-X", "importtime", ROOT / "scripts" / "pretrain_gpt.py", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert [flag.name for flag in FLAGS if flag.name not in result.stdout] == []
+    assert "jaxlib" not in result.stderr
+
+
+def test_the_reference_page_is_current():
+    written = (ROOT / "docs" / "megatron-flags.md").read_text()
+    assert written == page(), "Run: python -m jaxgpt.compat.megatron.reference > docs/megatron-flags.md"
