@@ -1,0 +1,1 @@
+"""Compiling ahead of the hardware, profiles, the cost model and the search."""

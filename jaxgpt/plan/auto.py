@@ -1,0 +1,38 @@
+"""`parallel.strategy=auto`: plan for the devices at hand, alike on every process."""
+
+import functools
+import logging
+
+from jaxgpt.config import Config
+from jaxgpt.parallel.strategy import Strategy
+from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.memory import compiled_peak_bytes, memory_limit
+from jaxgpt.plan.planner import choose_plan
+from jaxgpt.plan.profiles.hardware import data_sheet, devices_at_hand
+from jaxgpt.plan.search.space import space_of
+from jaxgpt.plan.targets import Target, compile_without_gpu
+from jaxgpt.plan.text import size_text
+from jaxgpt.train import cluster
+from jaxgpt.train.step import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def auto_strategy(config: Config, target: Target | None = None) -> Strategy:
+    """Every process must call this. Nothing is timed, so a restart on the same devices gets the same plan."""
+    hardware = data_sheet(target) if target else devices_at_hand()
+    # A CPU's share of the host's memory is no hard limit, and is not worth a compile.
+    check = None if hardware.device == "cpu" else functools.partial(compiled_peak, config, target)
+    plan = choose_plan(Parts(config, hardware), space_of(config), default_budget(target), check).plans[0]
+    logger.info("Planned for %s on each device, from the %s.", size_text(plan.peak_bytes), hardware.source)
+    return plan.strategy
+
+
+def default_budget(target: Target | None) -> int:
+    return min(cluster.gather(memory_limit(target)).values())
+
+
+def compiled_peak(config: Config, target: Target | None, strategy: Strategy) -> int:
+    trainer = Trainer(config, strategy, eod_token=0, devices=target.devices() if target else None)
+    peak = compiled_peak_bytes(compile_without_gpu(trainer) if target else trainer.compile_step())
+    return max(cluster.gather(peak).values())

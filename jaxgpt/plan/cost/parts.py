@@ -1,0 +1,163 @@
+"""What a layer, or the embedding and head, cost one device under one strategy."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgpt.config import Config
+from jaxgpt.model.attention import choose_attention
+from jaxgpt.parallel.strategy import LayerStrategy
+from jaxgpt.plan.cost import compute, memory
+from jaxgpt.plan.cost.share import Share
+from jaxgpt.plan.cost.traffic import Traffic, tensor_group
+from jaxgpt.plan.profiles.hardware import Group, HardwareProfile
+from jaxgpt.plan.profiles.model import Measurement
+
+_SECONDS = {"layer": compute.layer_seconds, "embedding": compute.embedding_seconds, "head": compute.head_seconds}
+_WORKING = {"layer": memory.layer_working, "embedding": memory.embedding_working, "head": memory.head_working}
+_MATRICES_IN_A_LAYER = 4
+
+
+class Cost(NamedTuple):
+    """Numbers for one strategy, or arrays of them for many."""
+
+    # Seconds for each micro-batch, forward and backward. Traffic counts as far as it is not hidden.
+    compute: Any
+    tensor_traffic: Any
+    data_traffic: Any
+    run_start: Any
+    """For a layer: what a run of them pays once, since ZeRO's first gather and last scatter hide behind nothing."""
+    embedding: Any
+    """For the ends: the part of those three that the first stage bears."""
+    # Seconds for each step.
+    reduction: Any
+    optimizer: Any
+    # Bytes.
+    state: Any
+    weights: Any
+    gradients: Any
+    kept: Any
+    working: Any
+
+    @property
+    def each_micro_batch(self) -> Any:
+        return self.compute + self.tensor_traffic + self.data_traffic
+
+    @property
+    def each_step(self) -> Any:
+        return self.reduction + self.optimizer
+
+    @property
+    def held(self) -> Any:
+        return self.state + self.weights + self.gradients
+
+
+class Parts:
+    """First-principles costs. Where a part was measured, they are scaled to agree with the nearest measurement."""
+
+    def __init__(self, config: Config, hardware: HardwareProfile, measurements: Sequence[Measurement] = ()) -> None:
+        self.config, self.hardware, self.traffic = config, hardware, Traffic(hardware)
+        self.attention = choose_attention(config, hardware.capability)
+        self._ratios: dict[tuple[str, str], dict[tuple[str, int], dict[int, float]]] = {}
+        self.measurements = measurements
+        for measurement in measurements:
+            self._learn(measurement)
+
+    def left_out(self) -> list[str]:
+        """What the config asks for that changes the step's time or memory, and that nothing here prices."""
+        config, is_gpu = self.config, self.hardware.capability is not None
+        exact = config.train.precision == "fp32" and not config.compiler.allow_tf32
+        settings = {
+            "the time of document masks": config.data.reset_attention_mask,
+            "what compiler.unroll_layers changes": config.compiler.unroll_layers,
+            "the time of deterministic kernels": is_gpu and config.compiler.deterministic,
+            "how much slower matmuls are without TF32": is_gpu and exact and not self.measurements,
+        }
+        return [name for name, applies in settings.items() if applies]
+
+    def share(self, strategy: LayerStrategy, stage_devices: int, rows: int, domino: int = 1) -> Share:
+        """`rows` is a micro-batch over all replicas."""
+        data, pieces = stage_devices // strategy.tensor, domino if strategy.tensor > 1 else 1
+        precision, kernel, packed = self.config.train.precision, self.attention.kernel, self.attention.packed_documents
+        return Share(self.config.model, precision, kernel, strategy, data, rows // data, pieces, packed)
+
+    def layer(self, share: Share) -> Cost:
+        seconds, full = self.seconds("layer", share), share.strategy.recompute == "full"
+        # The branches' inputs are gathered again for the weights' gradients, unless Domino kept them.
+        regathers = 0 if share.pieces > 1 and not full else 2
+        tensor = self.traffic.tensor(share, sums=4 + full, copies=4, regathers=regathers)
+        data = self._layer_data_traffic(share)
+        held = memory.held(share, share.layer_matrices, share.layer_vectors)
+        return Cost(
+            compute=seconds,
+            tensor_traffic=self.traffic.exposed(tensor, seconds, 1 - 1 / share.pieces),
+            data_traffic=self.traffic.exposed(data, seconds),
+            run_start=data,
+            embedding=0.0,
+            reduction=self.traffic.each_step(share, share.layer_matrices, share.layer_vectors, calls=0),
+            optimizer=compute.optimizer_seconds(held.state, held.weights + held.gradients, self.hardware),
+            **held._asdict(),
+            kept=memory.layer_kept(share) * self._ratio("kept_bytes", "layer", share),
+            working=self._working("layer", share),
+        )
+
+    def ends(self, share: Share, stages: int) -> Cost:
+        """Every stage holds them, so their gradients are also summed over the stages."""
+        traffic, vectors = self.traffic, 2 * share.model.hidden_size
+        held = memory.held(share, share.end_matrices, vectors)
+        one_way = traffic.tensor(share, sums=1, copies=1)
+        softmax = traffic.seconds("all_reduce", 12 * share.tokens, tensor_group(share.strategy, share.data), calls=2)
+        lookup = self.seconds("embedding", share)
+        lookup_traffic = traffic.each_micro_batch(share, share.table + share.position_table, gathers=1, calls=1)
+        lingering = memory.head_lingering(share, stages)
+        across = traffic.seconds("all_reduce", held.state / 3, Group(stages, self.hardware.devices // stages))
+        return Cost(
+            compute=lookup + self.seconds("head", share),
+            tensor_traffic=2 * one_way + softmax,
+            data_traffic=lookup_traffic + traffic.each_micro_batch(share, share.table, gathers=1, calls=1),
+            run_start=0.0,
+            embedding=lookup + one_way + lookup_traffic,
+            reduction=traffic.each_step(share, share.end_matrices, vectors, calls=1) + across,
+            optimizer=compute.optimizer_seconds(held.state, held.weights + held.gradients, self.hardware),
+            **held._asdict(),
+            kept=lingering,
+            working=max(self._working("head", share), self._working("embedding", share), lingering) - lingering,
+        )
+
+    def seconds(self, part: str, share: Share) -> float:
+        # A part that was not measured is taken to be as far from the model as a layer is.
+        measured = part if ("seconds", part) in self._ratios else "layer"
+        return _SECONDS[part](share, self.hardware) * self._ratio("seconds", measured, share)
+
+    def _working(self, part: str, share: Share) -> float:
+        return _WORKING[part](share) * self._ratio("working_bytes", part, share)
+
+    def _layer_data_traffic(self, share: Share) -> float:
+        return self.traffic.each_micro_batch(share, share.layer_matrices, gathers=2, calls=_MATRICES_IN_A_LAYER)
+
+    def _learn(self, found: Measurement) -> None:
+        strategy = LayerStrategy(found.tensor, zero=3 if found.zero3_devices > 1 else 0, recompute=found.recompute)
+        share = self.share(strategy, found.tensor * found.zero3_devices, found.micro_batch_size * found.zero3_devices)
+        share, seconds = dataclasses.replace(share, packed_documents=0), found.seconds  # a profile has no masks
+        if seconds:
+            seconds = max(seconds - self.traffic.exposed(self._layer_data_traffic(share), seconds), seconds / 2)
+        figures: list[tuple[str, float | None, Callable[[Share], float]]] = [
+            ("seconds", seconds, lambda share: _SECONDS[found.part](share, self.hardware)),
+            ("kept_bytes", found.kept_bytes if found.part == "layer" else None, memory.layer_kept),
+            ("working_bytes", found.working_bytes, _WORKING[found.part]),
+        ]
+        for name, value, modelled in figures:
+            if value is not None:
+                series = self._ratios.setdefault((name, found.part), {}).setdefault((found.recompute, found.tensor), {})
+                series[found.micro_batch_size] = value / modelled(share)
+
+    def _ratio(self, name: str, part: str, share: Share) -> float:
+        if (known := self._ratios.get((name, part))) is None:
+            return 1.0
+        recompute, tensor = share.strategy.recompute, share.strategy.tensor
+        nearest = min(known, key=lambda key: (key[0] != recompute, key[0] == "full", abs(math.log(key[1] / tensor))))
+        rows, ratios = zip(*sorted(known[nearest].items()), strict=True)
+        return float(np.interp(math.log(share.rows), np.log(rows), ratios))

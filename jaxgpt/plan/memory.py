@@ -1,0 +1,72 @@
+"""What one device holds during a step, and how much it may hold."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+from jaxgpt.parallel.sbp import B
+from jaxgpt.plan.targets import Target
+from jaxgpt.runtime import gpu_memory_fraction
+from jaxgpt.train.step import Trainer
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device. The total is the compiler's; the placements divide it into kinds."""
+
+    weights: int
+    optimizer: int
+    gradients: int
+    compute_weights: int
+    """Copies that are cast or gathered for the length of the step."""
+    activations: int
+    """All the rest: the batch, buffers of collectives and the kernels' workspace too."""
+
+    @property
+    def peak(self) -> int:
+        return sum(vars(self).values())
+
+
+def compiled_peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """XLA takes all temporary values as one block, so this can be a little more than what is alive at any one time."""
+    sizes = compiled.memory_analysis()
+    assert sizes is not None
+    new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + new_outputs
+
+
+def memory_by_kind(trainer: Trainer, peak: int) -> Memory:
+    storage, itemsize = trainer.storage, 4 if trainer.config.train.precision == "fp32" else 2
+    weights = gradients = copies = 0
+    for array, sharded in zip(jax.tree.leaves(storage.abstract()), jax.tree.leaves(storage.sharded), strict=True):
+        share = math.prod(array.sharding.shard_shape(array.shape))
+        replicas = math.prod(trainer.mesh.shape[axis] for axis in sharded.layout.data)
+        gathered = share * (1 if sharded.master.data == B else replicas)
+        weights += 4 * share
+        gradients += 4 * (share if sharded.zero >= 2 else gathered)
+        if sharded.is_matrix and (itemsize < 4 or sharded.zero in (1, 2)):
+            copies += itemsize * (share if sharded.zero == 3 else gathered)
+    # With one micro-batch, XLA may use a gradient or a copy up before the next exists.
+    temporary = peak - 3 * weights
+    gradients = min(gradients, temporary)
+    copies = min(copies, temporary - gradients)
+    return Memory(weights, 2 * weights, gradients, copies, temporary - gradients - copies)
+
+
+def memory_limit(target: Target | None = None) -> int:
+    """The bytes that JAX's allocator takes on one of the target's GPUs, or on one of the devices at hand."""
+    if target is not None:
+        return int(target.gpu.memory_bytes * gpu_memory_fraction())
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    return _host_memory() // jax.local_device_count()
+
+
+def _host_memory() -> int:
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    allowed = container.read_text().strip() if container.is_file() else "max"
+    return min(physical, int(allowed)) if allowed.isdecimal() else physical

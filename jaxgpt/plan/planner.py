@@ -1,0 +1,105 @@
+"""From a search to a plan that the compiler has checked, or to what it would take for one to fit."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jaxgpt.errors import UserError
+from jaxgpt.parallel.strategy import Strategy
+from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.saving import saving_bytes
+from jaxgpt.plan.cost.step import Estimate
+from jaxgpt.plan.search.search import Search
+from jaxgpt.plan.search.space import Space
+from jaxgpt.plan.text import GIB, size_text
+
+logger = logging.getLogger(__name__)
+
+UNCHECKED_SHARE = 0.9
+"""Of the budget, for a plan that is not compiled. The rest is for the cost model's error."""
+_MOST_COMPILES = 6
+_MOST_DOUBLINGS = 7
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plans: list[Estimate]
+    """The fastest first. Only that one was compiled."""
+    budget: int
+    compiled_peak_bytes: int | None
+    rejected: list[tuple[Estimate, int]]
+    """Faster plans, with the compiler's peak that ruled each out."""
+
+
+def choose_plan(
+    parts: Parts, space: Space, budget: int, compiled_peak: Callable[[Strategy], int] | None, count: int = 1
+) -> Outcome:
+    search, share = Search(parts, space), 1.0 if compiled_peak else UNCHECKED_SHARE
+    rejected: list[tuple[Estimate, int]] = []
+    if not (plans := search.best(share * budget, count)):
+        raise UserError(_shortfall(search, budget, share))
+    while True:
+        if (saving := saving_bytes(parts.config, plans[0].strategy)) > budget:
+            fault = f"saving a checkpoint would copy its state, and needs about {size_text(saving)}"
+            if (plain := space.saved_in_place()) != space:
+                logger.info("Passing over %s, since %s.", plans[0].strategy, fault)
+                with contextlib.suppress(UserError):
+                    return choose_plan(parts, plain, budget, compiled_peak, count)
+            raise UserError(
+                f"The best plan's step fits in {size_text(budget)}, but {fault}. No plan with less to copy fits. "
+                "Allow that much memory, or more devices."
+            )
+        plans = [plan for plan in plans if saving_bytes(parts.config, plan.strategy) <= budget]
+        if compiled_peak is None:
+            return Outcome(plans, budget, None, [])
+        logger.info("Compiling the step, which can take a minute, for %s.", plans[0].strategy)
+        if (peak := compiled_peak(plans[0].strategy)) <= budget:
+            return Outcome(plans, budget, peak, rejected)
+        rejected.append((plans[0], peak))
+        predicted = plans[0].peak_bytes
+        logger.info("It needs %s, not the %s predicted, and so does not fit.", size_text(peak), size_text(predicted))
+        # Its neighbours are as full as it is, and the model is as wrong about them. Pass over those too.
+        share, least = 0.99 * predicted / peak, search.least_bytes()
+        if predicted <= least + 1 or len(rejected) == _MOST_COMPILES:
+            raise UserError(_shortfall(search, budget, predicted / peak))
+        limit = least if len(rejected) == _MOST_COMPILES - 1 else max(share * budget, least)
+        plans = search.best(limit + 1, count)
+
+
+def recommended_least_batch(parts: Parts, space: Space, budget: int, most: int) -> int:
+    """The largest batch that fits as one micro-batch with no recomputation. A smaller one leaves memory unused."""
+    plain = dataclasses.replace(space, micro_batches=(1,), recompute=("none",), pipeline=(1,), stage_layers=None)
+    batch = parts.hardware.devices
+    while 2 * batch <= most and Search(parts, dataclasses.replace(plain, batches=(2 * batch,))).least_bytes() <= budget:
+        batch *= 2
+    return min(batch, most)
+
+
+def _shortfall(search: Search, budget: int, share: float) -> str:
+    """`share` is how much of a budget the cost model's figure may take."""
+    parts, space, devices = search.parts, search.space, search.parts.hardware.devices
+    these = f"{devices} device{'s' * (devices > 1)}"
+    if math.isinf(least := search.least_bytes()):
+        model, batches = parts.config.model, ", ".join(map(str, space.batches[:4]))
+        return (
+            f"No strategy that the flags allow can run this model on {these}. The pipeline degree must divide the "
+            f"devices, and leave each stage one of the {model.num_layers} layers. The tensor degree must divide a "
+            f"stage's devices, the {model.num_query_groups} key-value heads and the MLP width. The data degree x the "
+            f"micro-batch size must divide the global batch ({batches}). Allow more, or change the batch."
+        )
+    step = 10 ** (math.floor(math.log10(least / share / GIB)) - 2)
+    enough = (math.floor(least / share / GIB / step) + 1) * step  # rounded up, to three digits
+    message = (
+        f"No plan fits in {size_text(budget)} on {'each of ' * (devices > 1)}{these}. The smallest needs {enough:g} GiB"
+    )
+    for _ in range(_MOST_DOUBLINGS):
+        parts = Parts(parts.config, parts.hardware.doubled(), parts.measurements)
+        if Search(parts, space).least_bytes() <= share * budget:
+            more = parts.hardware
+            return (
+                f"{message}; with this budget, {more.devices} devices ({more.hosts}x{more.devices_per_host}) would do."
+            )
+    return f"{message}, and even {parts.hardware.devices} devices would not do. Allow more strategies, or more memory."

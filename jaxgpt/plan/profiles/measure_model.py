@@ -1,0 +1,179 @@
+"""Profile a layer, the embedding and the head: by running them, or by compiling them for a target.
+
+Each device gets one tensor rank's share, as a narrower model of its own. So any tensor degree can be profiled on any
+number of devices, and the hardware profile supplies the traffic.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpt.config import Config
+from jaxgpt.errors import UserError, divisors
+from jaxgpt.model.context import DTYPES, Mode, Rows, make_rows
+from jaxgpt.model.dropout import sample_keys
+from jaxgpt.model.loss import weighted_loss
+from jaxgpt.model.recompute import KEPT, keep_policy
+from jaxgpt.parallel.stack import Stack, Turn
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy
+from jaxgpt.plan.auto import default_budget
+from jaxgpt.plan.cost.share import narrowed
+from jaxgpt.plan.profiles.compiled_time import estimated_seconds
+from jaxgpt.plan.profiles.hardware import data_sheet
+from jaxgpt.plan.profiles.model import Measurement, ModelProfile, shape_of
+from jaxgpt.plan.profiles.timing import Alive, Tree, Workload, repeats_for, seconds_in_turns, with_progress
+from jaxgpt.plan.targets import Target, compile_without_gpu
+from jaxgpt.train.step import Trainer
+
+_REPEATS = 2
+
+
+@dataclass(frozen=True)
+class Cases:
+    micro_batch_sizes: Sequence[int] = (1,)
+    max_tensor: int = 8
+    recompute: Sequence[str] = tuple(KEPT)
+    depths: Sequence[int] = (2,)
+    """Layers in the timed stack. With two depths, a layer's time is their difference."""
+    zero3: bool = False
+    rounds: int = 5
+
+
+def measure_model(config: Config, cases: Cases, target: Target | None, alive: Alive = None) -> ModelProfile:
+    model = config.model
+    devices = target.devices()[:1] if target else jax.devices()
+    if cases.zero3 and len(devices) == 1:
+        raise UserError("--zero3 splits a layer over several real devices. Run on those, with no --target, or drop it.")
+    degrees = [t for t in divisors(math.gcd(model.num_query_groups, model.ffn_hidden_size)) if t <= cases.max_tensor]
+    kinds = [*(("layer", recompute) for recompute in cases.recompute), ("embedding", "none"), ("head", "none")]
+    wanted = list(itertools.product(degrees, cases.micro_batch_sizes, kinds))
+    runs = []
+    for tensor, rows, (part, recompute) in with_progress(wanted, "Compiling parts of the model", alive):
+        layer = LayerStrategy(zero=3 * (cases.zero3 and part == "layer"), recompute=recompute)
+        depths = sorted(set(cases.depths)) if part == "layer" else [1]
+        repeats = repeats_for(rows / tensor, max(cases.micro_batch_sizes), _REPEATS)
+        runs.append([_Run(narrowed(config, tensor), part, layer, n, rows, repeats, devices, target) for n in depths])
+    every = list(itertools.chain(*runs))
+    seconds = dict(zip(every, _estimate(every, target) if target else _time(every, cases.rounds, alive), strict=True))
+    measurements = []
+    for (tensor, rows, (part, recompute)), found in zip(wanted, runs, strict=True):
+        shallow, deep = found[0], found[-1]
+        each = seconds[deep] / deep.depth
+        if seconds[deep] > seconds[shallow]:  # or else there is one depth, or noise has swamped the difference
+            each = (seconds[deep] - seconds[shallow]) / (deep.depth - shallow.depth)
+        memory = (deep.kept_bytes // deep.depth, max(deep.temporary_bytes - deep.kept_bytes, 0))
+        split = len(devices) if cases.zero3 and part == "layer" else 1
+        measurements.append(Measurement(part, tensor, recompute, rows, each, *memory, split))
+    kind = devices[0].device_kind
+    source = f"compiler's estimates for {kind} (not measured)" if target else f"measurements of {kind}"
+    return ModelProfile(source, kind, shape_of(config), tuple(measurements))
+
+
+def rows_of(config: Config, count: int) -> Rows:
+    """A micro-batch of whole documents, with the config's dropout."""
+    model = config.model
+    keys = sample_keys(0, jnp.arange(count)) if model.hidden_dropout or model.attention_dropout else None
+    return make_rows(model, jnp.arange(model.seq_length)[None], None, keys)
+
+
+class _Run:
+    """One micro-batch through a part, forward and backward, into a gradient accumulator."""
+
+    def __init__(
+        self,
+        config: Config,
+        part: str,
+        layer: LayerStrategy,
+        depth: int,
+        rows: int,
+        repeats: int,
+        devices: Sequence[jax.Device],
+        target: Target | None,
+    ) -> None:
+        self.config, self.rows, self.depth = config.override({"model.num_layers": depth}), rows, depth
+        strategy = Strategy(len(devices), (layer,) * depth, LayerStrategy(), rows * len(devices), 1, (depth,))
+        self.trainer = Trainer(self.config, strategy, eod_token=0, devices=devices)
+        self.storage, self.dtype = self.trainer.storage, DTYPES[config.train.precision]
+        self.mode = Mode(self.storage.vocabulary, self.dtype, self.trainer.attention)
+        self.kept_bytes = 0  # tracing a layer sets it
+        self.workload = self._workload(part, repeats)
+        if target:
+            self.compiled = compile_without_gpu(self.trainer, self.workload.lowered)
+        else:
+            self.compiled = self.workload.compile(self.trainer.compiler_options).compiled
+        sizes = self.compiled.memory_analysis()
+        assert sizes is not None
+        self.argument_bytes, self.temporary_bytes = sizes.argument_size_in_bytes, sizes.temp_size_in_bytes
+
+    def _workload(self, part: str, repeats: int) -> Workload:
+        model, stored = self.config.model, self.storage.abstract()
+        masters = {"layer": stored["layers"], "embedding": stored["ends"]["embedding"]}.get(part)
+        masters = masters or (stored["ends"]["head"], stored["ends"]["embedding"]["tokens"])
+        totals = jax.tree.map(lambda m: jax.ShapeDtypeStruct(m.sharding.shard_shape(m.shape), m.dtype), masters)
+        matrix_rank = 3 if part == "layer" else 2
+        weights = jax.tree.map(lambda t: t.update(dtype=self.dtype) if t.ndim == matrix_rank else t, totals)
+        tokens = jax.ShapeDtypeStruct((self.rows, model.seq_length), np.int32)
+        x = jax.ShapeDtypeStruct((*tokens.shape, model.hidden_size), np.float32 if model.fp32_residual else self.dtype)
+        body = {"layer": self._layers, "embedding": self._embedding, "head": self._head}[part]
+        with self.trainer.tracing():
+            return Workload(body, (totals, x), (weights, tokens, x), self.trainer.mesh, repeats)
+
+    def _layers(self, carry: Tree, inputs: Tree) -> Tree:
+        (totals, _), (weights, _, x), segments = carry, inputs, self.storage.segments
+
+        def layer(weights: Tree, x: jax.Array, rows: Rows, number: jax.Array) -> jax.Array:
+            return self.storage.gpt.block.bind(weights)(x, rows.for_layer(number), self.mode)
+
+        policy = keep_policy(segments[0].strategy.recompute, 1)
+        layers = [jax.checkpoint(layer, policy=policy, prevent_cse=segment.length == 1) for segment in segments]
+        stack = Stack(segments, layers, self.storage.sharded["layers"], weights, self.mode.layout)
+        contexts = {self.mode.layout: rows_of(self.config, self.rows)}
+        y, stash = stack.forward(x, contexts, stack.new_stash(x, contexts), Turn())
+        self.kept_bytes = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(stash))
+        dx, totals = stack.backward(y, contexts, stash or [], totals, Turn())
+        return totals, dx
+
+    def _embedding(self, carry: Tree, inputs: Tree) -> Tree:
+        (totals, _), (weights, tokens, dx) = carry, inputs
+
+        def embed(weights: Tree) -> jax.Array:
+            ids = tokens % self.config.model.vocab_size
+            return self.storage.gpt.embedding.bind(weights)(ids, rows_of(self.config, self.rows), self.mode)
+
+        (gradients,) = jax.vjp(embed, totals)[1](dx)  # as in the step, these are summed in fp32
+        return jax.tree.map(jnp.add, totals, gradients), embed(weights)
+
+    def _head(self, carry: Tree, inputs: Tree) -> Tree:
+        (totals, _), (weights, tokens, x), size = carry, inputs, self.config.model.vocab_size
+
+        def loss(weights: Tree, x: jax.Array) -> jax.Array:
+            features, table = self.storage.gpt.head.bind(weights[0])(x, weights[1], self.mode)
+            return weighted_loss(features, table, tokens % size, jnp.ones(tokens.shape), size, ())
+
+        gradients, dx = jax.grad(loss, (0, 1))(weights, x)
+        return jax.tree.map(jnp.add, totals, gradients), dx
+
+
+def _estimate(runs: Sequence[_Run], target: Target) -> list[float]:
+    sheet = data_sheet(target)
+    return [estimated_seconds(run.compiled.as_text() or "", run.trainer, sheet) / run.workload.repeats for run in runs]
+
+
+def _time(runs: Sequence[_Run], rounds: int, alive: Alive) -> list[float]:
+    """The planner takes any difference between two cases for real. So as many as a quarter of the memory holds take
+    turns, and a change in the machine's speed touches those alike."""
+    room, held = default_budget(None) / 4, math.inf
+    groups: list[list[Workload]] = []
+    for run in runs:
+        if (held := held + run.argument_bytes) > room:
+            groups.append([])
+            held = run.argument_bytes
+        groups[-1].append(run.workload)
+    return [
+        each for group in with_progress(groups, "Groups to time") for each in seconds_in_turns(group, rounds, alive)
+    ]

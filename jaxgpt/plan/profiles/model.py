@@ -1,0 +1,47 @@
+"""Measurements of a model's parts, which correct the cost model's own figures."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxgpt.config import Config
+from jaxgpt.model.counts import layer_parameters
+
+PARTS = ("layer", "embedding", "head")
+
+_SHAPE_KEYS = (
+    *("model.hidden_size", "model.num_attention_heads", "model.num_query_groups", "model.kv_channels"),
+    *("model.ffn_hidden_size", "model.seq_length", "model.vocab_size", "model.activation", "train.precision"),
+    *("model.attention_dropout", "model.fp32_residual", "model.parallel_residual"),
+    *("compiler.attention", "compiler.allow_tf32"),
+)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One device's share of one part, forward and backward, with no tensor traffic."""
+
+    part: str
+    tensor: int
+    recompute: str
+    micro_batch_size: int
+    seconds: float | None = None
+    kept_bytes: float | None = None
+    """Activations held from the forward pass to the backward pass."""
+    working_bytes: float | None = None
+    """The most that it needs beside those while it runs."""
+    zero3_devices: int = 1
+    """Above 1, the weights were split this many ways, and the figures include gathering them."""
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    source: str
+    device: str
+    shape: Mapping[str, Any]
+    measurements: tuple[Measurement, ...]
+
+
+def shape_of(config: Config) -> dict[str, Any]:
+    """What a profile must share with a config to describe it. Depth and batch may differ."""
+    return {key: config[key] for key in _SHAPE_KEYS} | {"layer_parameters": layer_parameters(config.model)}

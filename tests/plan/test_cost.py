@@ -1,0 +1,166 @@
+"""The cost model against the step that it models."""
+
+import dataclasses
+import itertools
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from jaxgpt.config import load_config
+from jaxgpt.parallel.schedules import IDLE, MICRO_BATCH, timetable
+from jaxgpt.parallel.stack import Stack
+from jaxgpt.parallel.strategy import strategy_from_config
+from jaxgpt.plan.auto import compiled_peak
+from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.saving import copied_bytes, saving_bytes
+from jaxgpt.plan.cost.step import Frame, Step, estimate
+from jaxgpt.plan.cost.traffic import Traffic
+from jaxgpt.plan.memory import memory_by_kind
+from jaxgpt.plan.profiles.hardware import Group, data_sheet, nominal_cpu
+from jaxgpt.plan.profiles.model import Measurement
+from jaxgpt.plan.targets import Target
+from jaxgpt.train.step import Trainer
+from tests.support import dotted, small_config
+
+H100S = data_sheet(Target.parse("h100:2x8"))
+
+
+def priced(preset="gpt3_1_3b", hardware=H100S, measurements=(), **flags):
+    config = load_config(preset, dotted({"train__micro_batch_size": 2} | flags))
+    return estimate(Parts(config, hardware, measurements), strategy_from_config(config, hardware.devices))
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+def test_ticks_and_stash_slots_are_the_timetables(schedule):
+    parts = Parts(load_config("gpt3_1_3b"), H100S)
+    for stages, virtual, count in itertools.product([2, 4], [1, 2, 3], [1, 2, 3, 5, 8, 13, 22]):
+        table = timetable(schedule, stages, count, virtual)
+        step = Step(parts, Frame(16 * count, count, stages, (1,) * stages * virtual, schedule, 1))
+        assert (step.ticks, step.slots) == (len(table.forward), table.slots)
+        assert step.turns == (table.forward[..., MICRO_BATCH] != IDLE).any(axis=1).sum()
+        assert 3 * step.passes == table.duration(1, 2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"parallel__zero": 1, "train__precision": "bf16"},
+        {"parallel__zero": 3, "parallel__tensor": 2, "parallel__sequence": True, "parallel__recompute": "selective"},
+        {"parallel__zero": 2, "parallel__pipeline": 2, "parallel__recompute": "full", "model__num_layers": 5},
+        {"parallel__tensor": 2, "parallel__domino": 2, "train__precision": "bf16", "model__fp32_residual": True},
+        {"model__activation": "swiglu", "model__num_query_groups": 2, "model__tie_embeddings": False},
+        {"model__parallel_residual": True, "model__position_embedding_type": "rope"},
+    ],
+)
+def test_lasting_memory_is_what_the_trainer_allocates(settings, monkeypatch):
+    config = small_config(model__hidden_size=256, train__global_batch_size=32, train__micro_batch_size=2, **settings)
+    strategy, stashes, new_stash = strategy_from_config(config, 8), [], Stack.new_stash
+    monkeypatch.setattr(Stack, "new_stash", lambda *given: stashes.append(new_stash(*given)) or stashes[-1])
+    trainer = Trainer(config, strategy)
+    jax.eval_shape(trainer._objective, trainer.storage.abstract(), trainer._placer.abstract, np.float32(1))
+    real = memory_by_kind(trainer, 2**40)
+    stash = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(stashes[0]))
+
+    parts = Parts(config, nominal_cpu(1, 8))
+    memory = estimate(parts, strategy).memory
+    step = Step(parts, Frame(*(getattr(strategy, name) for name in Frame._fields)))
+    assert step.slots * step.places * parts.layer(step.share(strategy.layers[0])).kept == pytest.approx(stash, rel=1e-3)
+    assert memory["state"] == pytest.approx(real.weights + real.optimizer, rel=0.01)
+    assert memory["gradients"] == pytest.approx(real.gradients, rel=0.01)
+    assert memory["weights"] == real.compute_weights
+
+
+@pytest.mark.parametrize(
+    ("devices", "settings"),
+    [
+        (8, {"parallel__zero": 3, "parallel__pipeline": 2, "model__vocab_size": 512}),
+        (8, {"parallel__zero": 1, "parallel__tensor": 2, "model__tie_embeddings": False}),
+        (8, {"parallel__zero": 3, "parallel__recompute": "full", "parallel__recompute_layers": 1}),
+        (8, {"parallel__pipeline": 2, "parallel__virtual_stages": 2}),
+        (8, {"parallel__pipeline": 2, "parallel__stage_layers": "3,1"}),
+        (8, {"compiler__unroll_layers": True}),
+        (5, {"parallel__zero": 1, "model__vocab_size": 512}),
+    ],
+)
+def test_the_copy_for_a_checkpoint_is_what_the_trainer_makes(devices, settings):
+    config = small_config(model__num_layers=4, model__hidden_size=256, train__global_batch_size=40, **settings)
+    strategy = strategy_from_config(config, devices)
+    storage, copied = Trainer(config, strategy, devices=jax.devices()[:devices]).storage, []
+
+    def note_copies(weights):
+        stored = set(map(id, jax.tree.leaves(weights)))
+        arrays, shapes = jax.tree.leaves(storage.to_logical(weights)), jax.tree.leaves(storage.abstract_logical())
+        for array, logical in zip(arrays, shapes, strict=True):
+            copied.append(0 if id(array) in stored else 12 * math.prod(logical.sharding.shard_shape(logical.shape)))
+
+    jax.eval_shape(note_copies, storage.abstract())
+    assert sum(copied_bytes(config, strategy)) == pytest.approx(sum(copied), rel=0.01)
+    state = estimate(Parts(config, nominal_cpu(1, devices)), strategy).memory["state"]
+    assert state + 0.99 * sum(copied) - 1 <= saving_bytes(config, strategy) <= 1.3 * state + 1.01 * sum(copied)
+    assert saving_bytes(config.override({"checkpoint.save": False}), strategy) == 0
+
+
+def test_collectives_are_priced_by_bus_bandwidth_and_by_the_cards_that_a_group_has():
+    traffic, size = Traffic(H100S), 2**34
+    assert traffic.seconds("all_reduce", size, Group(8)) == pytest.approx(2 * 7 / 8 * size / 360e9, rel=0.01)
+    assert traffic.seconds("all_gather", size, Group(4, stride=4)) == pytest.approx(3 / 4 * size / 80e9, rel=0.01)
+    assert traffic.seconds("send", size, Group(2, stride=8)) == pytest.approx(size / 40e9, rel=0.01)
+    assert traffic.seconds("all_reduce", size, Group(1)) == 0
+
+
+def test_each_saving_of_memory_costs_time():
+    for key, values in {"parallel__zero": (1, 2, 3), "parallel__recompute": ("none", "selective", "full")}.items():
+        for before, after in itertools.pairwise(priced(**{key: value}) for value in values):
+            assert after.peak_bytes < before.peak_bytes
+            assert after.step_seconds > before.step_seconds
+
+
+def test_placement_and_changes_of_strategy_are_priced():
+    adjacent = priced(parallel__tensor=4)
+    assert adjacent.seconds["strategy changes"] == 0
+    strided = priced(parallel__tensor=4, parallel__strided=True)
+    assert strided.seconds["tensor traffic"] > 3 * adjacent.seconds["tensor traffic"]
+    layers = [dataclasses.replace(x, tensor=8) if n % 2 else x for n, x in enumerate(adjacent.strategy.layers)]
+    parts = Parts(load_config("gpt3_1_3b"), H100S)
+    alternating, grouped = (
+        estimate(parts, dataclasses.replace(adjacent.strategy, layers=tuple(order))).seconds["strategy changes"]
+        for order in (layers, sorted(layers, key=lambda layer: layer.tensor))
+    )
+    assert alternating > 10 * grouped > 0
+
+
+def test_a_measured_layer_replaces_the_modelled_one():
+    found = [Measurement("layer", 1, "none", 2, seconds=0.01, kept_bytes=1e9), Measurement("layer", 1, "none", 8, 0.05)]
+    plan = priced(measurements=found)
+    assert plan.seconds["layers"] == pytest.approx(24 * 16 * 0.01)
+    assert plan.memory["activations"] == pytest.approx(24e9)
+    assert priced(measurements=found, train__micro_batch_size=8).seconds["layers"] == pytest.approx(24 * 4 * 0.05)
+    assert 0.01 < priced(measurements=found, train__micro_batch_size=4).seconds["layers"] / (24 * 8) < 0.025
+
+
+def test_devices_that_share_a_processor_lose_little_to_a_bubble():
+    flags = {"parallel__pipeline": 4, "train__global_batch_size": 16}
+    shared = dataclasses.replace(H100S, sharing_slowdown=math.inf)
+    assert priced(hardware=shared, **flags).seconds["pipeline"] < priced(**flags).seconds["pipeline"] / 3
+    # One micro-batch passes four stages in turn. Four of 16 devices gain the square root of what one alone gains.
+    for slowdown, turns in {1: 4, 4: 2, 16: 1, 64: 1}.items():
+        parts = Parts(load_config("gpt3_1_3b"), dataclasses.replace(H100S, sharing_slowdown=slowdown))
+        assert Step(parts, Frame(16, 1, 4, (6,) * 4, "1f1b", 1)).passes == pytest.approx(turns)
+
+
+def test_packed_documents_keep_a_second_output_and_statistics_for_each_document():
+    found = [Measurement("layer", 1, "none", 2, kept_bytes=priced().memory["activations"] / 24)]
+    for measurements in ((), found):
+        plain, masked = (priced(measurements=measurements, data__reset_attention_mask=on) for on in (False, True))
+        extra = 2 * 2048 * (2 * 2048 + 32 * 16 * 4)
+        assert masked.memory["activations"] - plain.memory["activations"] == pytest.approx(24 * extra)
+
+
+@pytest.mark.h100
+def test_predicted_memory_is_within_a_tenth_of_the_compilers():
+    flags = {"parallel__zero": 3, "parallel__recompute": "full", "train__micro_batch_size": 4}
+    plan = priced("gpt3_2_7b", **flags)
+    compiled = compiled_peak(load_config("gpt3_2_7b", dotted(flags)), Target.parse("h100:2x8"), plan.strategy)
+    assert plan.peak_bytes == pytest.approx(compiled, rel=0.1)

@@ -1,0 +1,186 @@
+"""The search against brute force, and its controls."""
+
+import dataclasses
+import itertools
+import random
+
+import pytest
+
+from jaxgpt.config import load_config
+from jaxgpt.errors import UserError, divisors
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy, check_strategy
+from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.saving import saving_bytes
+from jaxgpt.plan.cost.step import estimate
+from jaxgpt.plan.planner import choose_plan
+from jaxgpt.plan.profiles.hardware import data_sheet
+from jaxgpt.plan.search.search import Search
+from jaxgpt.plan.search.space import Space, space_of
+from jaxgpt.plan.targets import Target
+from jaxgpt.plan.text import GIB
+
+
+def random_case(seed):
+    """A small model, odd hardware, and a space of a few thousand strategies."""
+    draw = random.Random(seed)
+    target = Target.parse(draw.choice(["a100:2x2", "h100:1x4", "h100:2x3", "h100:2x1"]))
+    hardware = data_sheet(target)
+    links = [dataclasses.replace(x, bytes_per_second=x.bytes_per_second * draw.uniform(0.2, 5)) for x in hardware.links]
+    hardware = dataclasses.replace(
+        hardware, links=tuple(links), overlap_slowdown=draw.uniform(1, 2), sharing_slowdown=draw.choice([1, 1, 2.5])
+    )
+    shape = {"num_layers": draw.choice([3, 4]), "seq_length": draw.choice([384, 3072])}
+    shape |= {"hidden_size": draw.choice([768, 3072]), "vocab_size": draw.choice([500, 50_000])}
+    config = load_config("gpt2_124m", {f"model.{key}": value for key, value in shape.items()})
+
+    def some(values, count):
+        return sorted(draw.sample(values, count))
+
+    degrees = divisors(target.size)
+    tensors, zeros, recomputes = draw.choice([(2, 2, 1), (2, 1, 2), (1, 2, 2), (1, 1, 3), (1, 4, 1)])
+    space = Space(
+        batches=some([12, 24, 48], draw.choice([1, 1, 2])),
+        micro_batches=some([1, 2, 3, 6], 2),
+        tensor=some(degrees, tensors),
+        strided=some([False, True], 1),
+        sequence=some([False, True], 1),
+        zero=some([0, 1, 2, 3], zeros),
+        recompute=some(["none", "selective", "full"], recomputes),
+        vocab_tensor=sorted({1, draw.choice(degrees)}),
+        vocab_strided=[False],
+        vocab_zero=some([0, 1, 2, 3], 1),
+        pipeline=[[1], [2], [1, 2, 3]][seed % 3],
+        virtual_stages=[1, 2],
+        domino=some([1, 2], 1),
+        most_runs=draw.choice([2, 4, 4]),
+    )
+    return Parts(config, hardware), space
+
+
+def every_strategy(model, devices, space):
+    """Written without the search's own enumeration: the trainer's check decides what can run."""
+    choices = itertools.product(space.tensor, space.strided, space.sequence, space.zero, space.recompute)
+    layers = {LayerStrategy(*choice) for choice in choices}
+    ends = itertools.product(space.vocab_tensor, space.vocab_strided, space.sequence, space.vocab_zero)
+    ends = {LayerStrategy(*choice) for choice in ends}
+    for stages, virtual in itertools.product(space.pipeline, space.virtual_stages):
+        if stages == 1 and virtual > 1:
+            continue
+        for division in itertools.product(range(1, model.num_layers + 1), repeat=stages * virtual):
+            if sum(division) != model.num_layers:
+                continue
+            for places in itertools.product(layers, repeat=max(division)):
+                if len(list(itertools.groupby(places))) > space.most_runs:
+                    continue
+                chosen = tuple(layer for count in division for layer in places[:count])
+                schedules = space.schedule if stages > 1 else ["1f1b"]
+                for *rest, schedule, domino in itertools.product(
+                    ends, space.batches, space.micro_batches, schedules, space.domino
+                ):
+                    strategy = Strategy(devices, chosen, *rest, division, stages, schedule, domino)
+                    try:
+                        check_strategy(strategy, model)
+                    except UserError:
+                        continue
+                    yield strategy
+
+
+def compare_with_brute_force(seed):
+    """How many strategies there were, and how many of the winners mix strategies."""
+    parts, space = random_case(seed)
+    model = parts.config.model
+    everything = [estimate(parts, strategy) for strategy in every_strategy(model, parts.hardware.devices, space)]
+    search, mixed = Search(parts, space), 0
+    if not everything:
+        assert search.best(1e15) == []
+        return 0, 0
+
+    def per_sample(plan):
+        return plan.step_seconds / plan.strategy.global_batch_size
+
+    least, roomy = min(plan.peak_bytes for plan in everything), min(everything, key=per_sample).peak_bytes
+    assert search.least_bytes() == pytest.approx(least, abs=8)
+    assert search.best(least - 8) == []
+    for share in (0, 0.07, 0.23, 0.41, 0.67, 0.93, 2):
+        budget = least + share * (roomy - least) + 8
+        kinds = {}
+        for plan in sorted((plan for plan in everything if plan.peak_bytes <= budget), key=per_sample):
+            kinds.setdefault(
+                (plan.strategy.global_batch_size, plan.strategy.micro_batches, plan.strategy.pipeline), plan
+            )
+        found = search.best(budget, 3)
+        assert list(map(per_sample, found)) == pytest.approx(list(map(per_sample, kinds.values()))[:3], rel=1e-9)
+        for plan in found:
+            check_strategy(plan.strategy, model)
+            assert plan.peak_bytes <= budget
+        mixed += len(set(found[0].strategy.layers)) > 1
+    return len(everything), mixed
+
+
+def test_the_search_equals_brute_force():
+    counts, mixed = zip(*map(compare_with_brute_force, range(12)), strict=True)
+    assert sum(counts) > 3000
+    assert sum(mixed) >= 5
+
+
+def parts_for(target="h100:8", **flags):
+    config = load_config("gpt2_124m", {key.replace("__", "."): value for key, value in flags.items()})
+    return Parts(config, data_sheet(Target.parse(target)))
+
+
+@pytest.fixture(scope="module")
+def flat():
+    parts = parts_for()
+    return parts, space_of(parts.config).only(pipeline=[1], domino=[1])
+
+
+def test_a_plan_that_compiles_too_large_gives_way_to_one_that_fits(flat):
+    compiled = []
+
+    def compiler(strategy):
+        compiled.append(int(1.5 * estimate(flat[0], strategy).peak_bytes))
+        return compiled[-1]
+
+    outcome = choose_plan(*flat, 4 * GIB, compiler, count=3)
+    assert [peak for _, peak in outcome.rejected] == compiled[:-1]
+    assert compiled[0] > 4 * GIB >= compiled[-1] == outcome.compiled_peak_bytes
+    assert len(compiled) == 2
+    assert outcome.rejected[0][0].step_seconds < outcome.plans[0].step_seconds
+
+
+@pytest.mark.parametrize("excess", [1.0001, 50])
+def test_no_plan_is_returned_when_the_compiler_refuses_all(flat, excess):
+    with pytest.raises(UserError, match=r"No plan fits in 4\.00 GiB"):
+        choose_plan(*flat, 4 * GIB, lambda _: int(excess * 4 * GIB))
+
+
+def test_a_plan_whose_checkpoint_could_not_be_saved_is_passed_over():
+    def plans(**flags):
+        config = load_config("gpt3_6_7b", flags)
+        parts = Parts(config, data_sheet(Target.parse("h100:2")))
+        return choose_plan(parts, space_of(config), 79 * GIB, None, count=3).plans
+
+    config, unsaved = load_config("gpt3_6_7b"), plans(**{"checkpoint.save": False})[0]
+    assert saving_bytes(config, unsaved.strategy) > 79 * GIB
+    for plan in plans():
+        assert saving_bytes(config, plan.strategy) <= 79 * GIB
+        assert plan.step_seconds > unsaved.step_seconds
+    with pytest.raises(UserError, match=r"step fits in 79\.00 GiB, but saving a checkpoint"):
+        plans(**{"compiler.unroll_layers": True})
+
+
+def test_layout_flags_are_kept():
+    flags = {"tensor": 2, "pipeline": 2, "zero": 2, "schedule": "gpipe", "stage_layers": "5,7", "vocab_zero3": True}
+    parts = parts_for(train__micro_batch_size=4, **{f"parallel__{key}": value for key, value in flags.items()})
+    for plan in Search(parts, space_of(parts.config)).best(70 * GIB, 5):
+        strategy = plan.strategy
+        assert {(layer.tensor, layer.zero, strategy.micro_batch_size(layer)) for layer in strategy.layers} == {
+            (2, 2, 4)
+        }
+        assert (strategy.stage_layers, strategy.schedule, strategy.vocabulary.zero) == ((5, 7), "gpipe", 3)
+
+
+def test_the_last_stage_gets_fewer_layers_when_the_head_is_heavy():
+    parts = parts_for(parallel__pipeline=2, parallel__virtual_stages=1)
+    first, last = Search(parts, space_of(parts.config)).best(70 * GIB)[0].strategy.stage_layers
+    assert first >= last + 2
