@@ -1,0 +1,93 @@
+"""Figures from steps compiled for H100s, with no GPU: python benchmarks/compiled.py [TABLE...]
+
+Needs the `compile` extra. Each line costs a compile, about half a minute.
+"""
+
+import sys
+from collections.abc import Callable
+
+from jaxgpt.config import load_config
+from jaxgpt.model.counts import parameter_count
+from jaxgpt.parallel.schedules import ideal_idle_share, timetable
+from jaxgpt.parallel.strategy import strategy_from_config
+from jaxgpt.plan.inspection import Inspection, inspect_step
+from jaxgpt.plan.targets import Target
+from jaxgpt.runtime import ignore_driverless_cuda
+
+GIB = 2**30
+
+
+def inspect(preset: str, cluster: str, **settings: object) -> Inspection:
+    config = load_config(preset, {key.replace("__", "."): value for key, value in settings.items()})
+    target = Target.parse(cluster)
+    return inspect_step(config, strategy_from_config(config, target.size), target)
+
+
+def one_gpu() -> None:
+    for dropout in (0.0, 0.1):
+        step = inspect("gpt2_124m", "h100", train__micro_batch_size=32, model__attention_dropout=dropout)
+        flops, types = step.flops, {matmul.dtype for matmul in step.program.matmuls}
+        print(
+            f"gpt2_124m, attention dropout {dropout} ({step.attention.kernel}): peak {step.peak_bytes / GIB:.2f} GiB; "
+            f"matmuls in {', '.join(types)}; executed / model FLOPs {flops.executed_dense / flops.model_dense:.4f} "
+            f"dense, {flops.executed_attention / flops.model_attention:.3f} attention"
+        )
+
+
+def zero() -> None:
+    parameters = parameter_count(load_config("gpt3_1_3b").model)
+    for stage, bytes_each in enumerate([18, 6 + 12 / 8, 2 + 16 / 8, 18 / 8]):
+        step = inspect("gpt3_1_3b", "h100:8", train__micro_batch_size=4, parallel__zero=stage)
+        memory = step.memory
+        stored, held = memory.weights + memory.optimizer, memory.gradients + memory.compute_weights
+        print(
+            f"gpt3_1_3b, ZeRO-{stage}: weights and Adam {stored / GIB:.2f} GiB (theory "
+            f"{parameters * 12 / (8 if stage else 1) / GIB:.2f}); with gradients and bf16 weights "
+            f"{(stored + held) / GIB:.2f} (theory {parameters * bytes_each / GIB:.2f}); "
+            f"peak {step.peak_bytes / GIB:.2f}"
+        )
+
+
+def pipeline() -> None:
+    for schedule in ("1f1b", "gpipe"):
+        for count in (8, 64):
+            batch = {"train__micro_batch_size": 2, "train__global_batch_size": 4 * count}
+            step = inspect("gpt3_1_3b", "h100:8", parallel__pipeline=4, parallel__schedule=schedule, **batch)
+            print(f"gpt3_1_3b, 4 stages, {schedule}, {count} micro-batches: peak {step.peak_bytes / GIB:.2f} GiB")
+
+
+def domino() -> None:
+    for pieces in (1, 2):
+        step = inspect("gpt3_1_3b", "h100:8", train__micro_batch_size=4, parallel__tensor=8, parallel__domino=pieces)
+        found = [c for c in step.program.collectives if any(loop.over_layers for loop in c.loops)]
+        hidden = [collective for collective in found if collective.overlapped]
+        share = sum(collective.bytes for collective in hidden) / sum(collective.bytes for collective in found)
+        print(f"gpt3_1_3b, tensor 8, Domino {pieces}: {len(hidden)} of {len(found)} overlap, {share:.0%} by bytes")
+
+
+def large() -> None:
+    step = inspect("gpt_52b", "h100:8x8")
+    print(
+        f"gpt_52b, 64 GPUs: compiled in {step.compile_seconds:.0f} s, peak {step.peak_bytes / GIB:.1f} GiB, "
+        f"fits: {step.fits}, attention: {step.attention.kernel}"
+    )
+
+
+def idle() -> None:
+    """From the timetables alone, with a backward pass twice as long as a forward one."""
+    for shape in [(4, 2, 1), (4, 8, 1), (4, 32, 1), (4, 8, 2), (4, 6, 2), (8, 32, 4), (16, 256, 1)]:
+        tables = {schedule: timetable(schedule, *shape) for schedule in ("gpipe", "1f1b")}
+        shares = "; ".join(f"{name} {table.idle_share():.1%}, holds {table.slots}" for name, table in tables.items())
+        print(f"stages, micro-batches, virtual stages {shape}: ideal {ideal_idle_share(*shape):.1%}; {shares}")
+
+
+TABLES: dict[str, Callable[[], None]] = {
+    table.__name__: table for table in (idle, one_gpu, zero, pipeline, domino, large)
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(TABLES):
+        sys.exit(f"There is no table {', '.join(unknown)}. The tables are {', '.join(TABLES)}.")
+    ignore_driverless_cuda()
+    for name in sys.argv[1:] or TABLES:
+        TABLES[name]()

@@ -1,0 +1,94 @@
+"""Predicted memory against the H100 compiler's, on plans that the cost model was not fitted to.
+
+    python benchmarks/plan_memory.py results.json
+
+It needs the `compile` extra and no GPU. Each compile takes about half a minute. The compiler's peaks are kept in the
+file, so a second run only predicts again: delete the file when the step has changed.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+from pathlib import Path
+
+from jaxgpt.config import Config, load_config
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy, strategy_from_config
+from jaxgpt.plan.auto import compiled_peak
+from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.step import estimate
+from jaxgpt.plan.planner import choose_plan
+from jaxgpt.plan.profiles.hardware import data_sheet
+from jaxgpt.plan.search.space import space_of
+from jaxgpt.plan.targets import Target
+from jaxgpt.plan.text import GIB
+from jaxgpt.plan.without_data import compile_on_host
+
+# Preset, hosts of 8, micro-batch size, and other keys, of `parallel` unless they say.
+LAYOUTS = [
+    ("gpt2_124m", 1, 64, "zero=1"),
+    ("gpt2_124m", 2, 8, "tensor=2 zero=2 recompute=selective train.precision=fp32"),
+    ("gpt2_124m", 4, 4, "pipeline=4 stage_layers=4,4,3,1"),
+    ("gpt3_1_3b", 1, 2, ""),
+    ("gpt3_1_3b", 2, 4, "tensor=2 strided=true zero=1"),
+    ("gpt3_1_3b", 4, 4, "pipeline=4 schedule=gpipe zero=2 recompute=full"),
+    ("gpt2_1558m", 8, 8, "zero=3"),
+    ("gpt2_1558m", 2, 2, "pipeline=4 virtual_stages=2 zero=1 recompute=selective"),
+    ("gpt3_2_7b", 1, 8, "tensor=4 domino=2 zero=1"),
+    ("gpt3_2_7b", 8, 2, "zero=2 recompute=full"),
+    ("gpt3_2_7b", 4, 2, "tensor=2 pipeline=2 sequence=true zero=3"),
+    ("gpt3_6_7b", 1, 1, "zero=3 recompute=selective"),
+    ("gpt3_6_7b", 8, 4, "tensor=8 sequence=true pipeline=2 zero=1"),
+    ("gpt3_6_7b", 2, 1, "pipeline=8 recompute=full"),
+    ("llama_7b", 2, 2, "tensor=2 zero=2 recompute=full recompute_layers=20"),
+]
+MIXED = [LayerStrategy(zero=3)] * 20 + [LayerStrategy(4, sequence=True, zero=1, recompute="selective")] * 12
+# Preset, hosts of 8, and the budget in GiB, for `jaxgpt plan` to fill.
+BUDGETS = [("gpt2_124m", 1, 6), ("gpt3_1_3b", 1, 24), ("gpt3_2_7b", 4, 30), ("gpt3_6_7b", 2, 71)]
+
+
+class Compiler:
+    def __init__(self, path: Path) -> None:
+        self.path, self.peaks = path, json.loads(path.read_text()) if path.exists() else {}
+        self.errors: list[float] = []
+
+    def peak(self, config: Config, target: Target, strategy: Strategy) -> int:
+        predicted = estimate(Parts(config, data_sheet(target)), strategy).peak_bytes
+        if (key := f"{config.name} {target} {strategy}") not in self.peaks:
+            self.peaks[key] = compiled_peak(config, target, strategy)
+            self.path.write_text(json.dumps(self.peaks, indent=1))
+        peak = self.peaks[key]
+        self.errors.append(predicted / peak - 1)
+        print(f"{predicted / GIB:9.2f} {peak / GIB:8.2f} {self.errors[-1]:+6.1%}  {key}", flush=True)
+        return peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    compiler = Compiler(parser.parse_args().results)
+    compile_on_host()
+    print("predicted compiled  error  (GiB)")
+    for preset, hosts, size, keys in LAYOUTS:
+        flags = dict((word if "." in word else f"parallel.{word}").split("=") for word in keys.split())
+        flags["train.micro_batch_size"] = str(size)
+        config = load_config(preset, flags)
+        compiler.peak(config, Target("h100", hosts, 8), strategy_from_config(config, 8 * hosts))
+    config = load_config("gpt3_2_7b", {"parallel.zero": 1, "train.micro_batch_size": 2})
+    compiler.peak(
+        config, Target("h100", 2, 8), dataclasses.replace(strategy_from_config(config, 16), layers=tuple(MIXED))
+    )
+    for preset, hosts, budget in BUDGETS:
+        config, target = load_config(preset), Target("h100", hosts, 8)
+        check = functools.partial(compiler.peak, config, target)
+        outcome = choose_plan(Parts(config, data_sheet(target)), space_of(config), budget * GIB, check)
+        print(f"Returned {outcome.compiled_peak_bytes / GIB:.2f} GiB for a budget of {budget}.")
+    errors = sorted(map(abs, compiler.errors))
+    close = sum(error <= 0.1 for error in errors)
+    print(
+        f"{close} of {len(errors)} are within 10%. Median error {errors[len(errors) // 2]:.1%}, worst {errors[-1]:.1%}."
+    )
+
+
+if __name__ == "__main__":
+    main()

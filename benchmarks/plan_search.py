@@ -1,0 +1,28 @@
+"""How long the search takes, without the compile.
+
+python benchmarks/plan_search.py
+"""
+
+import time
+
+from jaxgpt.config import load_config
+from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.profiles.hardware import data_sheet
+from jaxgpt.plan.search.search import Search
+from jaxgpt.plan.search.space import space_of
+from jaxgpt.plan.targets import Target
+from jaxgpt.plan.text import GIB
+
+GPT3 = {"model.num_layers": 96, "model.hidden_size": 12288, "model.num_attention_heads": 96}
+CASES = [
+    ("6.7B", {}, "h100:2x8", (71, 36, 16)),
+    ("175B, 96 layers", GPT3 | {"train.global_batch_size": 1536}, "h100:128x8", (71, 24)),
+]
+
+for name, flags, target, budgets in CASES:
+    for budget in budgets:
+        start, processor_start = time.perf_counter(), time.process_time()
+        config = load_config("gpt3_6_7b", flags)
+        plans = Search(Parts(config, data_sheet(Target.parse(target))), space_of(config)).best(budget * GIB, count=5)
+        seconds = f"{time.perf_counter() - start:.1f} s ({time.process_time() - processor_start:.1f} s of CPU)"
+        print(f"{name} on {target} in {budget} GiB: {seconds} for the best five. First: {plans[0].strategy}")

@@ -1,0 +1,58 @@
+"""Flags that take numbers, and files that commands write after long work."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from jaxgpt.errors import UserError
+
+
+def whole(text: str) -> int:
+    if not re.fullmatch(r"\d{1,18}", text) or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number, at least 1")
+    return int(text)
+
+
+def positive(text: str) -> float:
+    try:
+        if 0 < (number := float(text)) < 1e18:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} must be a number above 0")
+
+
+def series(text: str) -> list[int]:
+    """`8`, `1,2,4`, `64:256:64` by steps or `64:1024:x2` by factors. A range includes its end."""
+    numbers: list[int] = []
+    for item in text.replace(",", " ").split():
+        if ":" not in item:
+            numbers.append(whole(item))
+            continue
+        match = re.fullmatch(r"([1-9]\d*):(\d+)(?::(x?)([1-9]\d*))?", item)
+        if not match or int(match[2]) < int(match[1]) or (match[3] and match[4] == "1"):
+            raise argparse.ArgumentTypeError(f"{item!r} must be FIRST:LAST:STEP or FIRST:LAST:xFACTOR, going up")
+        number, last, step = int(match[1]), int(match[2]), int(match[4] or 1)
+        while number <= last:
+            numbers.append(number)
+            number = number * step if match[3] else number + step
+            if len(numbers) > 100_000:
+                raise argparse.ArgumentTypeError(f"{item!r} has too many values; take a larger step")
+    if not numbers:
+        raise argparse.ArgumentTypeError("give at least one number")
+    return list(dict.fromkeys(numbers))
+
+
+def writable(path: Path, *inputs: Path | str | None) -> Path:
+    """Find out before the work, not after it, that its result can be kept, and replaces none of its inputs."""
+    path = path.expanduser()
+    if path.exists() and any(given and Path(given).expanduser().resolve() == path.resolve() for given in inputs):
+        raise UserError(f"This command reads {path}, and would write over it. Name another file.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Can't make the folder of {path}: {error.strerror}. Name another file.") from None
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UserError(f"Can't write {path}: it is a folder, or read-only. Name another file.")
+    return path

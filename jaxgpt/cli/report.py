@@ -1,0 +1,32 @@
+"""`jaxgpt report`."""
+
+import argparse
+from pathlib import Path
+
+from jaxgpt.errors import UserError
+from jaxgpt.paths import local_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("workdirs", nargs="+", metavar="DIR", help="a run's workdir; the run may still be going")
+    parser.add_argument("--output", metavar="FILE", help="the page to write (default: report.html in the first DIR)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxgpt.report.page import render
+    from jaxgpt.report.run import read_runs
+
+    workdirs = [Path(workdir).expanduser() for workdir in args.workdirs]
+    output = workdirs[0] if args.output is None else local_path(args.output, "--output")
+    if args.output is None or args.output.endswith("/") or output.is_dir():
+        output /= "report.html"
+    if output.is_file() and output.stat().st_size and output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output={output} would overwrite data with a page. Give a name that ends in .html.")
+    runs = read_runs(workdirs)
+    try:
+        page = render(runs)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"A run's config.json is not as the run wrote it ({error!r}). Restore it.") from error
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(page, encoding="utf-8", errors="replace")
+    print(output)
