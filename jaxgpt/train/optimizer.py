@@ -1,4 +1,4 @@
-"""Clipping and AdamW over the global arrays. A non-finite gradient changes nothing but the counters."""
+"""Clipping and AdamW over the global arrays. A non-finite gradient changes nothing."""
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +32,7 @@ def apply_gradients(
     advanced = counters._replace(
         adam_steps=moments.count,
         clock=jnp.stack([high + (low + samples) // CLOCK_BASE, (low + samples) % CLOCK_BASE]),
-        skipped_in_a_row=jnp.int32(0),
     )
     stepped = TrainState(optax.apply_updates(state.params, updates), moments.mu, moments.nu, advanced)
-    skipped = state._replace(counters=counters._replace(skipped_in_a_row=counters.skipped_in_a_row + 1))
     metrics = {"lr": rate, "weight_decay": weight_decay, "grad_norm": norm, "skipped": ~finite}
-    return optax.tree.where(finite, stepped, skipped), metrics
+    return optax.tree.where(finite, stepped, state), metrics

@@ -19,7 +19,6 @@ class Counters(NamedTuple):
     """The dynamic scale. Only fp16 without a constant scale reads or moves it."""
     clean_steps: jax.Array
     hysteresis: jax.Array
-    skipped_in_a_row: jax.Array
 
 
 class TrainState(NamedTuple):
@@ -37,5 +36,4 @@ def initial_counters(config: OptimizerConfig) -> dict[str, np.ndarray]:
         "loss_scale": np.array(config.initial_loss_scale, np.float32),
         "clean_steps": np.array(0, np.int32),
         "hysteresis": np.array(config.hysteresis, np.int32),
-        "skipped_in_a_row": np.array(0, np.int32),
     }

@@ -76,7 +76,7 @@ def test_infinity_in_one_shard_skips_the_step_everywhere(trainer):
     apply = jax.jit(lambda state, gradients: apply_gradients(state, gradients, 8, decays, config, trainer.schedule))
     after, metrics = apply(state, jax.device_put(gradients, trainer.storage.shardings))
     assert metrics["skipped"]
-    assert_same_bits(after, state._replace(counters=state.counters._replace(skipped_in_a_row=1)))
+    assert_same_bits(after, state)
 
 
 def test_the_dynamic_scale_follows_megatrons_rules():
