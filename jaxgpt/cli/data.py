@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
-from jaxgpt.config import load_config
 from jaxgpt.errors import UserError
 from jaxgpt.paths import local_path
 from jaxgpt.terminal import printable
@@ -88,13 +87,16 @@ def _datasets_named(words: list[str]) -> list[str]:
 def _print_samples(args: argparse.Namespace) -> None:
     if args.workdir and not (args.workdir / "config.json").is_file():
         raise UserError(f"{args.workdir} is not a run's workdir: it has no config.json. Check the path.")
-    own_config = args.workdir and not args.config
-    config = load_config(args.workdir / "config.json", args.config_flags) if own_config else config_from(args)
 
     import numpy as np
 
+    from jaxgpt.job.settings import config_for
     from jaxgpt.job.start import open_run_data
 
+    if args.workdir:
+        config = config_for(args.workdir, args.config or args.workdir / "config.json", args.config_flags)
+    else:
+        config = config_from(args)
     data = open_run_data(config, args.workdir)
     samples, stop = _chosen_split(data, args.split, args.name), args.start + args.count
     if not samples.first <= args.start <= stop <= len(samples):

@@ -1,6 +1,7 @@
 """From a preset or a file, and flags, to a checked `Config`."""
 
 import contextlib
+import re
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
@@ -90,7 +91,8 @@ def _locate(source: str) -> Path:
 def _name(path: Path) -> str:
     """A run's config.json remembers its preset's."""
     name = read_json_object(path).get("name") if path.name == "config.json" else None
-    return name if isinstance(name, str) and Path(name).name == name.strip(".") != "" else path.stem
+    # The default workdir is runs/NAME, so it must be the plain name of one folder.
+    return name if isinstance(name, str) and re.fullmatch(r"[^./][^/]*", name) else path.stem
 
 
 def _read(path: Path) -> tuple[Values, Values]:

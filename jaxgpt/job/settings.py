@@ -34,7 +34,7 @@ def config_for(workdir: Path, source: "str | Path | ConfigDict", flags: Mapping[
     if (run := run_named_by(source)) is None or run.resolve() != workdir.resolve():
         return load_config(source, flags)
     file = workdir / "config.json"
-    logger.info("The run goes on with the settings in %s.", file)
+    logger.info("Using the run's own settings, in %s.", file)
     latest, steps = load_config(file), saved_steps(workdir / "checkpoints")
     again = {key: latest[key] for key in read_json_object(file).get("flags", ())}
     if "parallel.strategy" in flags:
