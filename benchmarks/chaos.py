@@ -19,7 +19,7 @@ import traceback
 from pathlib import Path
 
 import jax
-import tensorboardX  # noqa: F401
+import tensorboard.summary  # noqa: F401
 
 import jaxgpt.job.training  # noqa: F401
 from jaxgpt import cli

@@ -70,17 +70,17 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         trainer = Trainer(config, strategy, schedule, start.tokenizer.eod)
         messages.introduce(config, strategy, trainer, start, course, data, workdir)
 
-        checkpoints = None
+        checkpoints, goes_on = None, course.stop_step > progress.step
         if workdir is not None:
             facts: dict[str, object] = {"run": messages.facts(config, strategy, trainer, course) | run}
-            cluster.from_first(lambda: _prepare(workdir, config, start, facts))
+            cluster.from_first(lambda: _prepare(workdir, config, start, facts, goes_on))
             if config.checkpoint.save:
                 description = {"config": config.to_dict(), **run}
                 checkpoints = stack.enter_context(CheckpointWriter(workdir, config.checkpoint, description))
         stack.enter_context(explaining_out_of_memory(config, strategy))
         watchdog.progress("loading the state" if start.checkpoint or start.weights else "creating the state")
         state = _first_state(trainer, start)
-        if course.stop_step > progress.step:
+        if goes_on:
             if checkpoints is not None and jax.default_backend() != "cpu":
                 # Some layouts copy the state to save it. If that does not fit, better to learn it now than hours on.
                 jax.block_until_ready(trainer.export_state(state))
@@ -149,9 +149,11 @@ def _choose_schedule(config: Config, start: Start, course: Course) -> tuple[Conf
     return config, schedule
 
 
-def _prepare(workdir: Path, config: Config, start: Start, facts: dict[str, object]) -> None:
+def _prepare(workdir: Path, config: Config, start: Start, facts: dict[str, object], goes_on: bool) -> None:
     for folder in start.damaged:
         set_aside(folder)
+    if goes_on:  # a report would show the earlier weights' sample as the new ones'
+        (workdir / "sample.txt").unlink(missing_ok=True)
     describe(workdir, config, start.tokenizer, facts)
 
 

@@ -64,25 +64,31 @@ class MetricsFile:
 
 
 class TensorBoard:
-    """Writes in the calling thread: SummaryWriter's own thread dies on a full disk, and then blocks the run."""
+    """Writes in the calling thread: the library's own thread dies on a full disk, and then blocks the run."""
 
     def __init__(self, folder: Path, step: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto import event_pb2
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
         folder.mkdir(parents=True, exist_ok=True)
         self._event = event_pb2.Event
-        self._writer = EventsWriter(str(folder.resolve() / "events"), f".{time.time_ns()}")
+        # TensorBoard reads a folder's files in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        self._writer = RecordWriter((folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}").open("wb"))
+        self._put(file_version="brain.Event:2")
         # Tells TensorBoard to forget what an earlier start wrote past this step.
-        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        self._writer.write_event(self._event(wall_time=time.time(), step=step + 1, session_log=restart))
+        self._put(step=step + 1, session_log={"status": event_pb2.SessionLog.START})
 
     def write(self, record: Record) -> None:
-        event = self._event(wall_time=time.time(), step=record["step"])
-        for name, value in record.items():
-            if name != "step":
-                event.summary.value.add(tag=name.replace("time_", "time/", 1), simple_value=float(value))
-        self._writer.write_event(event)
+        values = [
+            {"tag": name.replace("time_", "time/", 1), "simple_value": float(value)}
+            for name, value in record.items()
+            if name != "step"
+        ]
+        self._put(step=record["step"], summary={"value": values})
+
+    def _put(self, **fields: Any) -> None:
+        self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
         self._writer.flush()
 
     def close(self) -> None:

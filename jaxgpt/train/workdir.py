@@ -73,7 +73,7 @@ def describe(workdir: Path, config: Config, tokenizer: Tokenizer, facts: dict[st
 
 
 def _refuse_foreign(workdir: Path) -> None:
-    """A run replaces config.json, metrics.jsonl and tokenizer/, so they must be a run's."""
+    """A run replaces config.json, metrics.jsonl, sample.txt and tokenizer/, so they must be a run's."""
     for path in (workdir, *workdir.parents):
         if path.exists() and not path.is_dir():
             raise UserError(f"The workdir {workdir} must be a folder, and {path} is a file. Give another.")
@@ -84,7 +84,7 @@ def _refuse_foreign(workdir: Path) -> None:
     try:
         content = read_stored_object(workdir / "config.json")
     except FileNotFoundError:
-        for name in ("tokenizer", "metrics.jsonl"):
+        for name in ("tokenizer", "metrics.jsonl", "sample.txt"):
             if (workdir / name).exists() and not (workdir / "lock").exists():
                 raise UserError(f"{workdir} has a {name} that a run would overwrite. Use another workdir.") from None
         return

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -70,16 +69,24 @@ def test_final_losses_are_those_of_the_saved_weights(unbroken):
         assert column(workdir, name)[-1] == pytest.approx(loss_sum / 256, rel=1e-6)
 
 
-def test_tensorboard_has_the_same_losses(unbroken):
-    from tensorboardX.proto.event_pb2 import Event
+def test_tensorboard_shows_each_loss_once_after_a_crash(train, unbroken, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    (file,) = (unbroken.workdir / "tensorboard").glob("events.out.tfevents.*")
-    content, losses = file.read_bytes(), []
-    while content:
-        (size,) = struct.unpack_from("<Q", content)
-        event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
-        losses += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "loss"]
+    workdir = train(rewound(unbroken.workdir, tmp_path / "run", 15))
+    assert len(list((workdir / "tensorboard").iterdir())) == 2
+    losses = [(e.step, e.value) for e in EventAccumulator(str(workdir / "tensorboard")).Reload().Scalars("loss")]
     assert losses == list(enumerate(column(unbroken.workdir, "loss"), start=1))
+
+
+@pytest.mark.peer
+def test_a_run_does_not_load_the_pytorch_that_is_installed(train, tmp_path):
+    script = (
+        "import importlib.util, sys; from jaxgpt.cli import main\n"
+        "assert main(sys.argv[1:]) == 0 and importlib.util.find_spec('torch') and 'torch' not in sys.modules"
+    )
+    words = ["train", f"--workdir={tmp_path}", *train.flags(train__iters=1, train__eval_iters=0, model__num_layers=1)]
+    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_plain_lines_and_the_result(train, unbroken, tmp_path, capsys):
@@ -126,6 +133,13 @@ def test_a_finished_run_shows_a_sample_that_a_terminal_cannot_obey(train, unbrok
         train(workdir, log__sample_tokens=30)
     assert capsys.readouterr().out.endswith("\n[bold]a\N{REPLACEMENT CHARACTER}[2J\nb\n")
     assert (workdir / "sample.txt").read_text() == "[bold]a\x1b[2J\nb"
+
+
+def test_a_sample_lasts_until_the_weights_move_on(train, unbroken, tmp_path):
+    workdir = rewound(unbroken.workdir, tmp_path / "run", 20)
+    (workdir / "sample.txt").write_text("of step 20")
+    assert (train(workdir) / "sample.txt").exists()
+    assert not (train(workdir, train__iters=21) / "sample.txt").exists()
 
 
 def test_a_terminal_gets_a_progress_bar(train, tmp_path, capsys, monkeypatch):
@@ -244,7 +258,7 @@ def test_the_vocabulary_follows_the_tokenizer():
     assert find_start(config, None).config.model.vocab_size == 301
 
 
-@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "tokenizer"])
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "sample.txt", "tokenizer"])
 def test_a_folder_of_something_else_is_not_overwritten(train, tmp_path, capsys, name):
     (tmp_path / name).write_text('{"model_type": "gpt2"}')
     train(tmp_path, status=1)
