@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = ROOT / "scripts"
-PATIENCE = 3000  # seconds; no test that passes waits this long
+PATIENCE = 600  # seconds; no test that passes waits this long
 AWKWARD = ["two words", "it's", '"quoted"', "$HOME", "`id`", "*", "", "a\\b", "é;&|", "--port=1", "new\nline"]
 PRINT_ARGUMENTS = "import json, sys; print(json.dumps(sys.argv[1:]))"
 

@@ -38,13 +38,14 @@ def in_layers(operations):
     return [operation for operation in operations if any(loop.over_layers for loop in operation.loops)]
 
 
-@pytest.mark.parametrize("step", [one_gpu, eight_gpus])
+@pytest.mark.parametrize("step", [pytest.param(one_gpu, marks=pytest.mark.smoke), eight_gpus])
 def test_cudnn_runs_once_each_way_and_the_state_is_aliased(step):
     program, memory, _ = step()
     assert kernels(program) == ["cudnn_forward", "cudnn_backward"]
     assert memory.alias_size_in_bytes >= 0.999 * memory.output_size_in_bytes > 6 * 124e6
 
 
+@pytest.mark.smoke
 def test_one_gpu_is_lean():
     program, memory, _ = one_gpu()
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 14 * 2**30
@@ -82,6 +83,7 @@ def test_domino_hides_the_tensor_collectives():
     assert len(in_layers(program.matmuls)) == 2 * (12 + 2)  # and nothing is computed twice
 
 
+@pytest.mark.smoke
 def test_document_masks_keep_cudnn_with_no_dense_mask():
     shape = {"model__num_query_groups": 4, "model__seq_length": 1280, "model__bias": False}
     program, _, text = compiled("h100", data__reset_attention_mask=True, **shape)
