@@ -1,5 +1,8 @@
 """The layout never changes the maths."""
 
+import functools
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -85,7 +88,11 @@ def test_unrolled_layers_match_scanned_ones():
     assert largest_difference(loss_and_gradients(unrolled), loss_and_gradients(scanned)) < 1e-5
 
 
-def test_initial_weights_are_the_same_bits_under_every_layout():
+def test_initial_weights_are_the_same_bits_under_every_layout(monkeypatch):
+    if "xla_cpu_use_fusion_emitters" in os.environ["XLA_FLAGS"]:  # the old emitters round differently by shape
+        as_for_users = {"xla_cpu_use_fusion_emitters": True}
+        monkeypatch.setattr(jax, "jit", functools.partial(jax.jit, compiler_options=as_for_users))
+
     def initial_weights(devices, **settings):
         trainer = make_trainer(small_config(**GPT2 | settings), devices)
         return jax.device_get(trainer.storage.to_logical(trainer.init_state().params))

@@ -22,6 +22,7 @@ MIX = {"parallel__pipeline": 2, "parallel__tensor": 2, "parallel__zero": 1, "par
 @pytest.fixture(scope="module")
 def trainer():
     optimizer = {"lr": 0.01, "warmup_samples": 16, "warmup_init_lr": 0.002, "weight_decay": 0.5, "clip_grad": 0.3}
+    optimizer["eps"] = 1e-4  # or Adam would magnify the gradient of the keys' bias, which is all rounding
     settings = {f"optimizer__{key}": value for key, value in optimizer.items()}
     settings |= {"log__zeros_in_grad": True, "log__params_norm": True, "model__max_position_embeddings": 21}
     return make_trainer(small_config(parallel__zero=1, parallel__tensor=2, train__iters=100, **settings), 4)
