@@ -88,8 +88,10 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, rows: Rows, mode:
             keys = fold(rows.keys[:, None], Site.ATTENTION_WEIGHTS, heads)
         return blockwise_attention(q, k, v, documents, keys, dropout)
     if documents is not None and limit:
+        # Room is set aside for what either branch keeps, so the rare one keeps nothing, and runs twice.
+        fallback = functools.partial(blockwise_attention, name="never_kept")
         fits = documents.max() < limit
-        return jax.lax.cond(fits, functools.partial(_packed, limit=limit), blockwise_attention, q, k, v, documents)
+        return jax.lax.cond(fits, functools.partial(_packed, limit=limit), fallback, q, k, v, documents)
     mask = None if documents is None else documents[:, None, :, None] == documents[:, None, None, :]
     return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")
 

@@ -32,9 +32,13 @@ def blockwise_attention(
     keys: jax.Array | None = None,
     rate: float = 0.0,
     block: int | None = None,
+    name: str = "attention",
 ) -> jax.Array:
-    """Queries are [rows, length, heads, size], `documents` [rows, length], and the dropout `keys` [rows, heads]."""
-    return _attention(q, k, v, documents, keys, rate, block or block_size(q.shape[1]))
+    """Queries are [rows, length, heads, size], `documents` [rows, length], and the dropout `keys` [rows, heads].
+
+    recompute.py decides by `name` whether the results are kept for the backward pass.
+    """
+    return _attention(q, k, v, documents, keys, rate, block or block_size(q.shape[1]), name)
 
 
 class _Blocks:
@@ -87,14 +91,16 @@ def _put(stack: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
     return lax.dynamic_update_index_in_dim(stack, value, index, 0)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+@partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
 def _attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any, rate: float, size: int
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any, rate: float, size: int, name: str
 ) -> jax.Array:
-    return _forward(q, k, v, documents, keys, rate, size)[0]
+    return _forward(q, k, v, documents, keys, rate, size, name)[0]
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any, rate: float, size: int) -> Any:
+def _forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any, rate: float, size: int, name: str
+) -> Any:
     blocks = _Blocks(q, k, v, documents, keys, rate, size)
 
     def one_pair(carry: Any, pair: Any) -> Any:
@@ -109,12 +115,12 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any
     per_query = blocks.q.shape[:-1]
     start = (jnp.full(per_query, _MASKED, jnp.float32), jnp.zeros(per_query), jnp.zeros(blocks.q.shape))
     (largest, total, mixed), _ = lax.scan(one_pair, start, blocks.pairs)
-    output = checkpoint_name(blocks.join(mixed / total[..., None]), "attention")
-    log_total = checkpoint_name(largest + jnp.log(total), "attention")
+    output = checkpoint_name(blocks.join(mixed / total[..., None]), name)
+    log_total = checkpoint_name(largest + jnp.log(total), name)
     return output, (q, k, v, documents, keys, output, log_total)
 
 
-def _backward(rate: float, size: int, kept: Any, d_output: jax.Array) -> Any:
+def _backward(rate: float, size: int, name: str, kept: Any, d_output: jax.Array) -> Any:
     q, k, v, documents, keys, output, log_total = kept
     blocks = _Blocks(q, k, v, documents, keys, rate, size)
     expected = blocks.cut((d_output.astype(jnp.float32) * output).sum(axis=-1, keepdims=True))

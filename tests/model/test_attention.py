@@ -10,6 +10,7 @@ from jaxgpt.model.attention import causal_attention, choose_attention, confirm_p
 from jaxgpt.model.blockwise import blockwise_attention
 from jaxgpt.model.context import AttentionChoice, Mode, Rows
 from jaxgpt.model.dropout import drop, fold
+from jaxgpt.model.recompute import keep_policy
 from tests.layouts import largest_difference
 from tests.support import dotted
 
@@ -82,6 +83,18 @@ def test_a_document_is_blind_to_the_one_before_on_every_path(choice, cudnn_on_cp
     altered = [np.where((DOCUMENTS == 0)[..., None, None], -x, x) for x in qkv]
     np.testing.assert_allclose(attend(*qkv), plain_attention(*qkv, DOCUMENTS), atol=1e-5)
     np.testing.assert_array_equal(attend(*altered)[DOCUMENTS > 0], attend(*qkv)[DOCUMENTS > 0])
+
+
+def test_the_fallback_from_packing_keeps_nothing_and_has_the_right_gradients(cudnn_on_cpu):
+    rows, mode = Rows(None, None, DOCUMENTS, None), Mode(attention=AttentionChoice("cudnn", packed_documents=2))
+    *qkv, dy = inputs()[:4]
+    attend = jax.checkpoint(lambda *qkv: causal_attention(*qkv, rows, mode, 0), policy=keep_policy("none", 1))
+    pullback = jax.vjp(jax.jit(attend), *qkv)[1]
+    kept = [leaf.size for leaf in jax.tree.leaves(pullback) if leaf.dtype == np.float32]
+    assert sum(kept) == sum(x.size for x in qkv)
+    expected = jax.vjp(lambda *qkv: plain_attention(*qkv, DOCUMENTS), *qkv)[1](dy)
+    for found, wanted in zip(pullback(dy), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
 def test_a_packed_kernel_that_is_wrong_is_not_used(monkeypatch):

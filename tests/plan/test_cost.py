@@ -150,11 +150,11 @@ def test_devices_that_share_a_processor_lose_little_to_a_bubble():
         assert Step(parts, Frame(16, 1, 4, (6,) * 4, "1f1b", 1)).passes == pytest.approx(turns)
 
 
-def test_packed_documents_keep_a_second_output_and_statistics_for_each_document():
+def test_packed_documents_keep_statistics_for_each_document():
     found = [Measurement("layer", 1, "none", 2, kept_bytes=priced().memory["activations"] / 24)]
     for measurements in ((), found):
         plain, masked = (priced(measurements=measurements, data__reset_attention_mask=on) for on in (False, True))
-        extra = 2 * 2048 * (2 * 2048 + 32 * 16 * 4)
+        extra = 2 * 2048 * 31 * 16 * 4
         assert masked.memory["activations"] - plain.memory["activations"] == pytest.approx(24 * extra)
 
 

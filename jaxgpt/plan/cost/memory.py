@@ -31,12 +31,10 @@ def held(share: Share, matrices: int, vectors: int) -> Held:
 def layer_kept(share: Share) -> float:
     """What a layer stashes for its backward pass."""
     value = share.tokens * share.width
-    attention, statistics = value * share.query_channels, 4 * share.tokens * share.heads
-    # The packed form has statistics for each document, and room is kept for its fallback's results too.
-    packed = attention + share.packed_documents * statistics if share.packed_documents else 0
+    statistics = 4 * share.tokens * share.heads * max(share.packed_documents, 1)  # packed, each document has its own
     sizes = {
         "qkv": value * share.qkv_channels,
-        "attention": attention + statistics + packed,
+        "attention": value * share.query_channels + statistics,
         "residual": 0 if share.model.parallel_residual else share.residual_bytes,
         "mlp_hidden": value * share.mlp_inputs * share.mlp_channels,
     }
