@@ -3,6 +3,7 @@
 import functools
 import logging
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,8 @@ def _handler() -> Any:
 def _quieten_failures() -> None:
     """The caller reports a failed save in a line. Orbax would add its traceback, and one for each write in flight."""
     logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
+    logging.getLogger("asyncio").addFilter(lambda record: "OCDBT database" not in record.getMessage())
+    warnings.filterwarnings("ignore", "coroutine '.*write_fragment' was never awaited", RuntimeWarning)
     report = sys.unraisablehook
 
     def report_others(fault: Any) -> None:

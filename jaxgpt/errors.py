@@ -1,6 +1,7 @@
 """Errors that a user can fix, and the phrases that they share."""
 
 import difflib
+import errno
 import importlib
 import re
 from collections.abc import Iterable
@@ -50,3 +51,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module}, which could not be imported ({error}). "
             f'In the jaxgpt checkout, run: pip install ".[{extra}]"'
         ) from error
+
+
+def out_of_space(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

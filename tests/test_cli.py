@@ -75,7 +75,8 @@ def test_a_closed_pipe_ends_a_command_quietly():
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_result_that_cannot_be_written_is_an_error():
     with Path("/dev/full").open("w") as full:
-        assert version_into(full) == (1, "jaxgpt: error: [Errno 28] No space left on device\n")
+        advice = "Can't write the output: No space left on device. Make room, or write elsewhere."
+        assert version_into(full) == (1, f"jaxgpt: error: {advice}\n")
 
 
 def test_a_flag_of_another_action_is_not_suggested_for_itself(capsys):

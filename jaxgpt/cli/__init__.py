@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxgpt.cli.arguments import Parser
-from jaxgpt.errors import UserError, did_you_mean
+from jaxgpt.errors import UserError, did_you_mean, out_of_space
 from jaxgpt.version import __version__
 
 COMMANDS = {
@@ -42,6 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except OSError as error:
         _drop_unwritten_output()
+        if out_of_space(error):
+            return _fail(
+                f"Can't write {error.filename or 'the output'}: {error.strerror}. Make room, or write elsewhere."
+            )
         return _fail(f"{error.filename}: {error.strerror}." if error.filename and error.strerror else str(error))
     except RuntimeError as error:
         if str(error) != "Could not determine home directory.":  # pathlib's, from any path that a user gives

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxgpt.data.indexed import map_bytes
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, out_of_space
 from jaxgpt.paths import local_path, user_cache
 
 CACHE_FORMAT = 1
@@ -46,6 +46,10 @@ class Cache:
                 except OSError:
                     if not entry.is_dir():  # else a host that can't see our lock has finished the same entry
                         raise
+            except OSError as error:
+                if out_of_space(error):
+                    raise self._unwritable(error) from error
+                raise
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
         return load(entry)
@@ -61,14 +65,17 @@ class Cache:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = entry.with_suffix(".lock").open("a")
         except OSError as error:
-            raise UserError(
-                f"The cache folder {self.folder} can't be written ({error.strerror}). "
-                "Set data.cache_dir to a folder that can."
-            ) from error
+            raise self._unwritable(error) from error
         with lock:
             with contextlib.suppress(OSError):  # some cluster file systems have no locks
                 fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+
+    def _unwritable(self, error: OSError) -> UserError:
+        return UserError(
+            f"The cache folder {self.folder} can't be written ({error.strerror}). "
+            "Set data.cache_dir to a folder that can."
+        )
 
 
 def _save_arrays(folder: Path, arrays: dict[str, np.ndarray]) -> None:

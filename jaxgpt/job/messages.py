@@ -52,8 +52,9 @@ def introduce(
     workdir: Path | None,
 ) -> None:
     model, device, attention = config.model, jax.devices()[0], trainer.attention
+    layers = f"{model.num_layers} layer{'s' * (model.num_layers > 1)}"
     logger.info(
-        f"Model: {parameter_count(model):,} parameters; {model.num_layers} layers, hidden {model.hidden_size}, "
+        f"Model: {parameter_count(model):,} parameters; {layers}, hidden {model.hidden_size}, "
         f"sequence {model.seq_length}, vocabulary {model.vocab_size:,}; {config.train.precision}."
     )
     logger.info("Layout (%s): %s.", device.device_kind, strategy)

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -112,8 +113,11 @@ class CheckpointWriter:
         return max(saved_steps(self._folder), default=None)
 
     def _failure(self, step: int, error: Exception) -> UserError:
-        with suppress(OSError):
-            self._tidy()  # gives a full disk its space back
+        # Give a full disk its space back. Writes still in flight can't be waited for, and make the folder again.
+        for pause in (0, 0.5, 1.5):
+            time.sleep(pause)
+            with suppress(OSError):
+                self._tidy()
         earlier = max(saved_steps(self._folder), default=None)
         kept = (
             "" if earlier is None else f" The checkpoint of step {earlier} is whole, and the same command resumes it."

@@ -197,6 +197,13 @@ def test_a_stale_or_damaged_cache_is_rebuilt():
         run_data("a", data__cache_dir="a.bin/cache")
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_cache_on_a_full_disk_is_named():
+    with pytest.raises(UserError, match=r"folder cache can't be written \(No space left on device\)\. Set data"):
+        Cache("cache").entry("test", 1, lambda _: Path("/dev/full").write_text("text"), lambda entry: entry.stat())
+    assert not list(Path("cache").glob("*.partial"))
+
+
 @pytest.mark.parametrize("locks_work", [True, False])
 def test_hosts_that_build_at_once(monkeypatch, locks_work):
     builds, all_there = [], threading.Barrier(4, timeout=60)

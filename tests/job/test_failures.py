@@ -3,10 +3,12 @@
 import errno
 import itertools
 import json
+import os
 import re
 import resource
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -74,6 +76,31 @@ def test_a_full_disk_fails_the_run_and_keeps_the_earlier_checkpoint(train, unbro
     assert saved(halfway) == ["5", "10"]
     train(halfway)
     assert_same_state(halfway, unbroken.workdir)
+
+
+def test_a_full_disk_is_the_last_thing_that_the_process_reports(train, tmp_path):
+    limited = ["bash", "-c", 'ulimit -f 100 && exec "$0" -m jaxgpt "$@"', sys.executable]
+    words = ["train", "--config=tiny", f"--workdir={tmp_path}", f"--config.data.path={train.text}"]
+    words += ["--config.train.iters=1", "--config.data.split=1", "--config.model.seq_length=8"]
+    one_device = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    done = subprocess.run([*limited, *words], env=one_device, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("jaxgpt: error: The checkpoint of step 1 could not be saved")
+    assert "Traceback" not in done.stderr
+
+
+def test_what_a_failed_save_writes_late_is_removed_too(train, halfway):
+    late = halfway / "checkpoints" / "20.partial.orbax-checkpoint-tmp" / "params"
+    straggler = threading.Timer(0.2, late.mkdir, kwargs={"parents": True})
+
+    def fail(path):
+        straggler.start()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with mock.patch("jaxgpt.train.checkpoint._sync", fail):
+        train(halfway, status=1, checkpoint__interval=0)
+    straggler.join()
+    assert saved(halfway) == ["5", "10"]
 
 
 def test_nothing_is_deleted_until_the_newer_checkpoint_is_on_the_disk(train, halfway, capsys):
