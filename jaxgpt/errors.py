@@ -26,6 +26,10 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number > 1)}"
+
+
 def nearest(value: int, candidates: Iterable[int]) -> str:
     """The candidates just below and just above a value, as in "4 or 6"."""
     ordered = sorted(set(candidates))

@@ -9,7 +9,7 @@ from typing import Any
 from jaxgpt.config.setting import Setting
 from jaxgpt.errors import UserError
 from jaxgpt.json_files import check_keys
-from jaxgpt.parallel.strategy import LayerStrategy, Strategy
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy, domino_pieces
 from jaxgpt.parallel.strategy_file import count, counts, require_devices, require_layers, stage_count
 
 ZERO_STAGES = {"ddp": 0, "zero2": 2, "zero3": 3}
@@ -86,7 +86,7 @@ def parse_galvatron_strategy(
         stage_layers=stage_layers,
         pipeline=pipeline,
         schedule=_named("pipeline_type", content, SCHEDULES, flags.get("parallel.schedule", "gpipe")),
-        domino=flags.get("parallel.domino", 1) if max(tensors) > 1 else 1,
+        domino=domino_pieces(flags.get("parallel.domino", 1), max(tensors)),
     )
 
 

@@ -10,6 +10,7 @@ from jax.experimental import multihost_utils
 from jaxgpt.config import Config
 from jaxgpt.data.run_data import RunData
 from jaxgpt.data.tokenizer import Tokenizer
+from jaxgpt.errors import counted
 from jaxgpt.job.start import Start
 from jaxgpt.model.counts import parameter_count
 from jaxgpt.parallel.strategy import Strategy
@@ -52,7 +53,7 @@ def introduce(
     workdir: Path | None,
 ) -> None:
     model, device, attention = config.model, jax.devices()[0], trainer.attention
-    layers = f"{model.num_layers} layer{'s' * (model.num_layers > 1)}"
+    layers = counted(model.num_layers, "layer")
     logger.info(
         f"Model: {parameter_count(model):,} parameters; {layers}, hidden {model.hidden_size}, "
         f"sequence {model.seq_length}, vocabulary {model.vocab_size:,}; {config.train.precision}."
@@ -103,12 +104,9 @@ def conclude(loop: Loop, first_step: int, workdir: Path | None) -> None:
     else:
         logger.info("Finished at step %d.%s", step, saved)
     if step > first_step:
-        seconds = loop.stopwatch.training_seconds() - loop.training_seconds_before
         logger.info("Time%s: %s.", ", with earlier starts" if first_step else "", loop.stopwatch)
         logger.info(
-            "A step took %.1f ms. Peak memory: %.2f GiB.",
-            1000 * seconds / (step - first_step),
-            peak_memory_bytes() / 2**30,
+            "A step took %.1f ms. Peak memory: %.2f GiB.", 1000 * loop.seconds_per_step(), peak_memory_bytes() / 2**30
         )
     result = loop.metrics.last_evaluation
     if cluster.rank() == 0 and result.get("step") == step and loop.config.log.format in ("auto", "plain"):

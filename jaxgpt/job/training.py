@@ -97,8 +97,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         messages.conclude(loop, steps.start - 1, workdir)
         if config.log.step_profile != "off" and progress.step >= steps.start and not stop.reason(progress.step):
             watchdog.progress("profiling the step")
-            seconds = stopwatch.training_seconds() - loop.training_seconds_before
-            report_step_profile(config.log, trainer, state, seconds / (progress.step - steps.start + 1))
+            report_step_profile(config.log, trainer, state, loop.seconds_per_step())
         if config.log.sample_tokens and progress.step == course.last_step and not stop.reason(progress.step):
             watchdog.progress("generating a sample")
             messages.show_sample(config, trainer.export_state(state)["params"], start.tokenizer, workdir)

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from jaxgpt.config import Config, ModelConfig
-from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
+from jaxgpt.errors import UserError, counted, divisors, nearest, nearest_multiples
 
 # Activations that one device holds when the micro-batch size is left unset.
 _DEFAULT_ACTIVATION_BYTES = 8 * 2**30
@@ -74,7 +74,7 @@ class Strategy:
         return [[first + j for first, count in chunks if j < count] for j in range(max(self.stage_layers))]
 
     def __str__(self) -> str:
-        parts = [f"{self.devices} device{'s' * (self.devices > 1)}"]
+        parts = [counted(self.devices, "device")]
         if self.pipeline > 1:
             runs = [(count, len(list(run))) for count, run in itertools.groupby(self.stage_layers)]
             division = "+".join(f"{n}x{count}" if n > 2 else "+".join([str(count)] * n) for count, n in runs)
@@ -124,12 +124,17 @@ def strategy_from_config(config: Config, devices: int) -> Strategy:
         stage_layers=stage_layers,
         pipeline=parallel.pipeline,
         schedule=parallel.schedule,
-        domino=parallel.domino if parallel.tensor > 1 else 1,
+        domino=domino_pieces(parallel.domino, parallel.tensor),
     )
     _check_layout(strategy, model)
     strategy = dataclasses.replace(strategy, micro_batches=_micro_batches(config, strategy))
     _check_batch(strategy)
     return strategy
+
+
+def domino_pieces(domino: int, tensor: int) -> int:
+    """Without tensor parallelism there is no collective to hide, so a micro-batch stays whole."""
+    return domino if tensor > 1 else 1
 
 
 def check_strategy(strategy: Strategy, model: ModelConfig) -> None:
@@ -200,7 +205,7 @@ def _check_layout(strategy: Strategy, model: ModelConfig) -> None:
 
 def micro_batch_multiple(strategy: Strategy) -> int:
     """The rows of a micro-batch, counted over all replicas, must be a multiple of this."""
-    layers = [strategy.data_degree(s) * (strategy.domino if s.tensor > 1 else 1) for s in set(strategy.layers)]
+    layers = [strategy.data_degree(s) * domino_pieces(strategy.domino, s.tensor) for s in set(strategy.layers)]
     return math.lcm(strategy.data_degree(strategy.vocabulary), *layers)
 
 

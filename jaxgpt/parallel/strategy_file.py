@@ -12,7 +12,7 @@ from jaxgpt.config import SETTINGS
 from jaxgpt.config.setting import Setting
 from jaxgpt.errors import UserError
 from jaxgpt.json_files import check_keys, naming
-from jaxgpt.parallel.strategy import LayerStrategy, Strategy, even_stage_layers
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy, domino_pieces, even_stage_layers
 
 FORMAT = "jaxgpt-strategy"
 VERSION = 1
@@ -69,7 +69,7 @@ def parse_strategy(content: Mapping[str, Any], devices: int, num_layers: int) ->
         stage_layers=stage_layers,
         pipeline=pipeline,
         schedule=_parallel_value("schedule", content),
-        domino=domino if any(layer.tensor > 1 for layer in layers) else 1,
+        domino=domino_pieces(domino, max(layer.tensor for layer in layers)),
     )
 
 

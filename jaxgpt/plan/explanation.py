@@ -7,6 +7,7 @@ import string
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jaxgpt.errors import counted
 from jaxgpt.model.counts import parameter_count
 from jaxgpt.parallel.schedules import CHUNK, IDLE, MICRO_BATCH, Timetable, ideal_idle_share, timetable
 from jaxgpt.parallel.strategy import Strategy
@@ -131,7 +132,7 @@ def _overlap(collective: Collective) -> str:
     if not collective.asynchronous:
         return "synchronous"
     count = len(collective.overlapped)
-    return f"{count or 'no'} matmul{'s' * (count > 1)}"
+    return counted(count, "matmul") if count else "no matmul"
 
 
 def _whereabouts(collective: Collective) -> str:

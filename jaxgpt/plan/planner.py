@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, counted
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.plan.cost.parts import Parts
 from jaxgpt.plan.cost.saving import saving_bytes
@@ -81,7 +81,7 @@ def recommended_least_batch(parts: Parts, space: Space, budget: int, most: int) 
 def _shortfall(search: Search, budget: int, share: float) -> str:
     """`share` is how much of a budget the cost model's figure may take."""
     parts, space, devices = search.parts, search.space, search.parts.hardware.devices
-    these = f"{devices} device{'s' * (devices > 1)}"
+    these = counted(devices, "device")
     if math.isinf(least := search.least_bytes()):
         model, batches = parts.config.model, ", ".join(map(str, space.batches[:4]))
         return (

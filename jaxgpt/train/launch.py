@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, counted
 
 LOOPBACK = "127.0.0.1"
 _TORCH_PORT = 29500
@@ -68,7 +68,7 @@ def own_gpu(rank: int, sharers: Sequence[int], visible: int, environ: Mapping[st
         return None
     if len(sharers) > visible:
         raise UserError(
-            f"{len(sharers)} processes on one host share {visible} visible GPU{'s' * (visible > 1)}. "
+            f"{len(sharers)} processes on one host share {counted(visible, 'visible GPU')}. "
             "Start one process per GPU or one per host, or set JAX_PLATFORMS=cpu."
         )
     return sharers.index(rank)

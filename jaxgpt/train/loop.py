@@ -52,7 +52,11 @@ class Loop:
         self._divergence = Divergence(self.config)
         self._unread: tuple[tuple[int, int], Future[dict[str, Any]]] | None = None
         self._save_due = False
-        self.training_seconds_before = self.stopwatch.training_seconds()
+        self._steps_before, self._seconds_before = self.progress.step, self.stopwatch.training_seconds()
+
+    def seconds_per_step(self) -> float:
+        """The mean over this start's steps."""
+        return (self.stopwatch.training_seconds() - self._seconds_before) / (self.progress.step - self._steps_before)
 
     def run(self, state: TrainState) -> TrainState:
         """Train to the end of the course, or until something asks for a stop. The last step is saved."""

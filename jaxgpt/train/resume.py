@@ -13,11 +13,11 @@ from jaxgpt.train.schedule import Schedule, make_schedule
 
 logger = logging.getLogger(__name__)
 
+_DROPOUT = ("model.hidden_dropout", "model.attention_dropout")
 # Model keys that say how to train, not what the weights mean.
 _NOT_ARCHITECTURE = (
     "model.seq_length",
-    "model.hidden_dropout",
-    "model.attention_dropout",
+    *_DROPOUT,
     "model.init_method_std",
     "model.fp32_residual",
     "model.make_vocab_size_divisible_by",
@@ -31,7 +31,7 @@ _SCHEDULER = tuple(
 _LOSS_SCALE = ("train.precision", "optimizer.loss_scale", "optimizer.initial_loss_scale", "optimizer.min_loss_scale")
 # Allowed to change, and worth a line because the loss curve will show it.
 _NOTED = (
-    *_NOT_ARCHITECTURE[1:3],
+    *_DROPOUT,
     *_LOSS_SCALE,
     "model.max_position_embeddings",
     "train.global_batch_size",

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgpt.config import Config
 from jaxgpt.model.attention import choose_attention
-from jaxgpt.parallel.strategy import LayerStrategy
+from jaxgpt.parallel.strategy import LayerStrategy, domino_pieces
 from jaxgpt.plan.cost import compute, memory
 from jaxgpt.plan.cost.share import Share
 from jaxgpt.plan.cost.traffic import Traffic, tensor_group
@@ -80,7 +80,7 @@ class Parts:
 
     def share(self, strategy: LayerStrategy, stage_devices: int, rows: int, domino: int = 1) -> Share:
         """`rows` is a micro-batch over all replicas."""
-        data, pieces = stage_devices // strategy.tensor, domino if strategy.tensor > 1 else 1
+        data, pieces = stage_devices // strategy.tensor, domino_pieces(domino, strategy.tensor)
         precision, kernel, packed = self.config.train.precision, self.attention.kernel, self.attention.packed_documents
         return Share(self.config.model, precision, kernel, strategy, data, rows // data, pieces, packed)
 

@@ -11,7 +11,7 @@ from typing import Any
 from jaxgpt.config import Config, ModelConfig
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.model.counts import head_flops_per_token, layer_flops_per_token
-from jaxgpt.parallel.strategy import LayerStrategy, even_stage_layers
+from jaxgpt.parallel.strategy import LayerStrategy, domino_pieces, even_stage_layers
 from jaxgpt.plan.cost.step import Frame
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Space:
             for tensor in divisors(math.gcd(stage_devices, model.num_query_groups, model.ffn_hidden_size))
             if tensor in self.tensor
             and stage_devices // tensor in self.data
-            and rows % (stage_devices // tensor * (domino if tensor > 1 else 1)) == 0
+            and rows % (stage_devices // tensor * domino_pieces(domino, tensor)) == 0
             and rows * tensor // stage_devices in self.micro_batch_size
         ]
         return self._combine(model, stage_devices, degrees, self.strided, self.zero, self.recompute)
