@@ -12,15 +12,14 @@ from jaxgpt.checkpoint_files import SavedCheckpoint, checkpoint_folders, find_ch
 from jaxgpt.compat.strategy_files import load_strategy
 from jaxgpt.config import Config, ModelConfig
 from jaxgpt.data.run_data import RunData
-from jaxgpt.data.tokenizer import Tokenizer, configured_tokenizer, load_tokenizer
+from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.job import vocabulary
 from jaxgpt.train import cluster, resume
 from jaxgpt.train.checkpoint import newest_whole
 from jaxgpt.train.course import Course, Progress
 
 logger = logging.getLogger(__name__)
-
-_TOKENIZER_KEYS = ("data.tokenizer", "data.tokenizer_type", "data.merge_file")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +42,8 @@ class Start:
     def open_data(self, config: Config) -> tuple[Course, RunData]:
         """`config` is this start's, with the batch size that the strategy settled."""
         progress = self.progress()
-        if self.checkpoint:  # its tokenizer has travelled with it, and the original may be out of reach
-            config = config.override(_tokenizer_settings(str(self.checkpoint.tokenizer_folder)))
+        if self.checkpoint:
+            config = vocabulary.for_data(config, self.checkpoint)
         course = Course(config, progress)
         pinned = self.checkpoint.data_order if self.checkpoint else None
         return course, RunData(config, *course.split_sizes(), pinned, progress.consumed_samples)
@@ -64,7 +63,7 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
     if not asked.load_optimizer and not asked.resume_from:
         logger.warning("checkpoint.load_optimizer=False has no effect without checkpoint.resume_from.")
     if not folders:
-        return _from_model(config, asked.init_from) if asked.init_from else _from_seed(config)
+        return _from_model(config, asked.init_from) if asked.init_from else Start(*vocabulary.from_config(config))
 
     saved, damaged = newest_whole(folders) if verify else (open_checkpoint(folders[0]), [])
     source = asked.resume_from or asked.init_from
@@ -73,11 +72,8 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
         key = "resume_from" if asked.resume_from else "init_from"
         logger.info("The workdir has a checkpoint, so checkpoint.%s=%s no longer applies.", key, source)
     if asked.init_from:
-        config = _adopt(config, saved.model, {key: saved.settings[key] for key in _TOKENIZER_KEYS}, saved.path)
-    tokenizer = load_tokenizer(saved.tokenizer_folder)
-    if any(config[key] != saved.settings[key] for key in _TOKENIZER_KEYS):
-        _require_same_tokenizer(config, tokenizer, saved.path)
-    config = _with_vocabulary(config, tokenizer)
+        config = _adopt(config, saved.model, saved.path)
+    config, tokenizer = vocabulary.from_checkpoint(config, saved)
     resume.check_same_model(config, saved)
     start = Start(config, tokenizer, saved, with_optimizer=asked.load_optimizer or superseded or not asked.resume_from)
     return dataclasses.replace(start, own_step=saved.step, damaged=tuple(damaged)) if own else start
@@ -92,23 +88,15 @@ def open_run_data(config: Config, workdir: Path | None = None) -> RunData:
     return start.open_data(config)[1]
 
 
-def _from_seed(config: Config) -> Start:
-    tokenizer = configured_tokenizer(config.data)
-    return Start(_with_vocabulary(config, tokenizer), tokenizer)
-
-
 def _from_model(config: Config, name: str) -> Start:
     from jaxgpt.compat.models import open_model
 
     model = open_model(name)
-    config = _adopt(config, model.config, _tokenizer_settings(model.tokenizer_source), name)
-    if "data.tokenizer" in config.flags:
-        _require_same_tokenizer(config, model.tokenizer, name)
-    return Start(_with_vocabulary(config, model.tokenizer), model.tokenizer, weights=model.weights)
+    return Start(*vocabulary.from_model(_adopt(config, model.config, name), model, name), weights=model.weights)
 
 
-def _adopt(config: Config, model: ModelConfig, tokenizer: dict[str, Any], source: str | Path) -> Config:
-    """The config with a model's architecture and tokenizer in place of the preset's."""
+def _adopt(config: Config, model: ModelConfig, source: str | Path) -> Config:
+    """The config with a model's architecture in place of the preset's."""
     theirs = resume.architecture(model)
     flagged = [key for key in theirs if key in config.flags and config.stated.get(key) is not None]
     length = config.model.seq_length
@@ -129,27 +117,4 @@ def _adopt(config: Config, model: ModelConfig, tokenizer: dict[str, Any], source
             f"checkpoint.init_from brings the architecture of {source}, and flags contradict it: "
             f"{'; '.join(clashes)}. Drop those flags."
         )
-    tokenizer = {} if "data.tokenizer" in config.flags else tokenizer
-    return config.override(theirs | tokenizer | {"model.seq_length": min(length, longest)})
-
-
-def _tokenizer_settings(source: str) -> dict[str, Any]:
-    return dict(zip(_TOKENIZER_KEYS, (source, "auto", None), strict=True))
-
-
-def _require_same_tokenizer(config: Config, theirs: Tokenizer, source: str | Path) -> None:
-    if configured_tokenizer(config.data).fingerprint != theirs.fingerprint:
-        raise UserError(
-            f"data.tokenizer={config.data.tokenizer} is not the tokenizer that {source} was trained with "
-            f"({theirs.name}), so its ids would mean other things. Use that one."
-        )
-
-
-def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
-    size = config.model.vocab_size or tokenizer.vocab_size
-    if size < tokenizer.vocab_size:
-        raise UserError(
-            f"model.vocab_size={size} is smaller than the {tokenizer.vocab_size} ids of the tokenizer "
-            f"{tokenizer.name}. Set it to 0, which takes the tokenizer's."
-        )
-    return config.override({"model.vocab_size": size})
+    return config.override(theirs | {"model.seq_length": min(length, longest)})
