@@ -1,6 +1,9 @@
 """Files from the Hugging Face hub."""
 
+import re
 from pathlib import Path
+
+_NAME = re.compile(r"(?P<repository>\w[\w.-]*(/[\w.-]+)?)(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?")
 
 
 class HubError(Exception):
@@ -9,6 +12,11 @@ class HubError(Exception):
 
 class HubOutOfReachError(HubError):
     pass
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether it has the form `name` or `owner/name`, with or without `@revision`."""
+    return _NAME.fullmatch(name) is not None
 
 
 def find_on_hub(name: str, *files: str) -> Path | None:
