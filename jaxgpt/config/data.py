@@ -28,6 +28,17 @@ class DataConfig:
         choices=("auto", "huggingface", "gpt2_bpe", "sentencepiece", "wordpiece_lower", "wordpiece_cased", "null"),
     )
     merge_file: str | None = setting(None, "The merges.txt that goes with a vocab.json given as `tokenizer`.")
+    eod_id: int | None = setting(
+        None,
+        "The id that ends a document. Unset: the tokenizer's own. The `null` tokenizer of N ids then adds one, N.",
+        least=0,
+        most=2**31 - 2,
+    )
+    prepend_bos: bool | None = setting(
+        None,
+        "Whether documents begin with the tokenizer's start token. Unset: as the model that the run starts from, "
+        "or else as the datasets' records say.",
+    )
     cache_dir: str | None = setting(None, "Where indexes and tokenized text are kept. Unset: the user's cache folder.")
     allow_new_order: bool = setting(
         False,
