@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import jax
@@ -7,6 +8,8 @@ import tokenizers
 from safetensors.numpy import save_file
 
 import jaxgpt
+from jaxgpt.compat.huggingface.families import FAMILIES
+from jaxgpt.compat.huggingface.settings import read_settings, write_settings
 from jaxgpt.compat.models import open_model
 from jaxgpt.config import Config
 from jaxgpt.errors import UserError
@@ -75,6 +78,12 @@ def test_rope_is_read_as_transformers_5_writes_it(folder, tmp_path):
         ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=true"),
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights=false"),
+        ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+        ("llama", {"is_causal": False}, "is_causal=false"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "type": "dynamic", "factor": 2}}, "rope_type differ"),
+        ("gpt_neox", {"head_dim": 4}, "head_dim=4 is not implemented, only 8"),
         ("gpt2", {"activation_function": "relu"}, "activation_function=relu"),
         ("gpt2", {"model_type": "mixtral"}, 'model_type="mixtral"'),
         ("gpt2", {"n_layer": "two"}, "n_layer must be a whole number"),
@@ -86,6 +95,74 @@ def test_rope_is_read_as_transformers_5_writes_it(folder, tmp_path):
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, kind, settings, named):
     with pytest.raises(UserError, match=named):
         open_model(write_folder(tmp_path, kind, **settings))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "reported"),
+    [
+        ("gpt2", {"embd_pdrop": 0.0}, "embd_pdrop=0.0 differs from resid_pdrop=0.1"),
+        ("gpt2", {"resid_pdrop": 0.0}, "embd_pdrop=0.1 differs from resid_pdrop=0.0"),
+        ("gpt2", {"embd_pdrop": 0, "resid_pdrop": 0.0, "pruned_heads": {}, "pad_token_id": 3}, None),
+        ("llama", {"pad_token_id": 0}, "pad_token_id=0"),
+        ("llama", {"sliding_window": 8}, "sliding_window=8 is not applied"),
+        ("llama", {"sliding_window": CONTEXT, "pad_token_id": None}, None),
+    ],
+)
+def test_a_setting_that_we_lack_is_reported_if_it_leaves_the_logits_alone(tmp_path, caplog, kind, settings, reported):
+    caplog.set_level("INFO", "jaxgpt")
+    open_model(write_folder(tmp_path, kind, **settings))
+    assert reported in caplog.text if reported else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "needs"),
+    [
+        ("gpt2", {}, None),
+        ("gpt_neox", {}, None),
+        ("gpt_neox", {"rotary_interpolation_factor": 2}, "4.31 or later. Earlier ones don't obey its rope_scaling"),
+        ("gpt_neox", {"rotary_interpolation_factor": 0.5}, "4.45"),
+        ("llama", {"bias": False}, "4.33"),
+        ("llama", {}, "4.41"),
+        ("llama", {"kv_channels": 16}, "4.45 or later. Earlier ones don't obey its head_dim"),
+    ],
+)
+def test_settings_are_written_in_their_oldest_form(folder, caplog, kind, changes, needs):
+    caplog.set_level("INFO", "jaxgpt")
+    model = dataclasses.replace(open_model(folder(kind)).config, **changes)
+    written = write_settings(FAMILIES[kind], model)
+    assert f"needs transformers {needs}" in caplog.text if needs else not caplog.text
+    assert read_settings(written)[1] == model
+    if (factor := model.rotary_interpolation_factor) != 1:  # up to 4.42, just these keys, and a float
+        assert json.dumps(written["rope_scaling"]) == f'{{"type": "linear", "factor": {factor:.1f}}}'
+
+
+def write_shards(folder, shards, places):
+    (write_folder(folder) / "model.safetensors").unlink()
+    for name, tensors in shards.items():
+        save_file(tensors, folder / f"{name}.safetensors")
+    places = {tensor: f"{name}.safetensors" for tensor, name in places.items()}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
+@pytest.mark.parametrize(("right", "stale"), ["ab", "ba"])
+def test_the_index_says_which_copy_of_a_tensor_counts(folder, tmp_path, right, stale):
+    tensors, twice, apart = random_tensors("gpt2"), "transformer.wte.weight", "transformer.wpe.weight"
+    shards = {stale: {apart: tensors.pop(apart), twice: np.zeros(3, np.int8)}, right: tensors}
+    places = dict.fromkeys(tensors, right) | {apart: stale}
+    model = open_model(write_shards(tmp_path, shards, places))
+    assert_same_weights(model.weights(), open_model(folder("gpt2")).weights())
+    del places[twice]
+    with pytest.raises(UserError, match=f"{twice} is in both .* names neither"):
+        open_model(write_shards(tmp_path, shards, places))
+
+
+def test_a_tensor_that_the_index_leaves_out_is_found_and_reported(folder, tmp_path, caplog):
+    tensors = random_tensors("gpt2")
+    places = {name: "a" for name in tensors if name != "transformer.wpe.weight"}
+    model = open_model(write_shards(tmp_path, {"a": tensors}, places))
+    assert_same_weights(model.weights(), open_model(folder("gpt2")).weights())
+    assert "1 tensor, such as transformer.wpe.weight in a.safetensors" in caplog.text
 
 
 def test_damaged_folders_are_refused(tmp_path):

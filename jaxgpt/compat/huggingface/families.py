@@ -43,7 +43,12 @@ GPT2 = Family(
         "init_method_std": ("initializer_range", 0.02),
     },
     fixed={"position_embedding_type": "learned_absolute", "normalization": "layernorm", "parallel_residual": False},
-    required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    required={
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+        "pruned_heads": {},
+    },
     activation_key="activation_function",
     activations={"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu": "gelu"},
     trunk="transformer.",

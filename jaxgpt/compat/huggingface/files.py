@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from jaxgpt.errors import UserError
-from jaxgpt.hub import HubError, HubOutOfReachError, find_on_hub
+from jaxgpt.errors import UserError, counted
+from jaxgpt.hub import HubError, find_on_hub, is_hub_name
 from jaxgpt.json_files import read_json_object
 
 logger = logging.getLogger(__name__)
@@ -21,29 +21,28 @@ NUMPY_TYPES = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16, "fp16": np.float1
 
 
 class Repository:
+    """A folder or, if there is none of that name, one commit of a repository on the hub."""
+
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser()
         self.name, self.folder = name, path if name and path.is_dir() else None
         if path.is_file():
             raise UserError(f"{name} is a file. Give the model's folder, such as {path.parent}.")
-        if self.folder is None and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        if self.folder is None and not is_hub_name(name):
             raise UserError(
                 f"There is no model at {name!r}. Give a workdir, a checkpoint, a Hugging Face folder or a hub name."
             )
 
     def find(self, *files: str, optional: bool = False) -> Path | None:
-        """The first of these that the model has. An `optional` file is done without if the hub is out of reach."""
+        """The first of these that the model has. Offline, an `optional` one is done without if the cache can't tell."""
         if self.folder is not None:
             return next((self.folder / file for file in files if (self.folder / file).is_file()), None)
         try:
-            return find_on_hub(self.name, *files)
+            return find_on_hub(self.name, *files, required=not optional)
         except HubError as error:
-            if optional and isinstance(error, HubOutOfReachError):
-                logger.info("%s could not be fetched, so %s is taken to have none.", files[0], self.name)
-                return None
             raise UserError(
-                f"There is no folder {self.name!r} here, and no model of that name could be fetched from the Hugging "
-                f"Face hub ({' or '.join(files)}: {error}). Check the path, or the name, the network and your access."
+                f"There is no folder {self.name!r} here, and the {' or '.join(files)} of a model of that name could "
+                f"not be fetched from the Hugging Face hub ({error})."
             ) from error
 
 
@@ -51,21 +50,44 @@ class Tensors:
     """The tensors of one safetensors file or several, by name. Opening reads only the headers."""
 
     def __init__(self, repository: Repository) -> None:
-        self._files: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.types: dict[str, str] = {}
-        for path in _weight_files(repository):
+        paths, listed = _weight_files(repository)
+        holders: dict[str, dict[Path, tuple[str, tuple[int, ...]]]] = {}
+        for path in paths:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (it is no dict)
-                    if name in self._files:
-                        raise UserError(f"{name} is in both {self._files[name]} and {path}. Save the model again.")
                     header = file.get_slice(name)
-                    self._files[name], self.types[name] = path, header.get_dtype()
-                    self.shapes[name] = tuple(header.get_shape())
+                    holders.setdefault(name, {})[path] = header.get_dtype(), tuple(header.get_shape())
+        self._files = {name: _holder(name, list(found), listed.get(name)) for name, found in holders.items()}
+        self.types = {name: holders[name][path][0] for name, path in self._files.items()}
+        self.shapes = {name: holders[name][path][1] for name, path in self._files.items()}
+        self.unlisted = set(holders) - set(listed) if listed else set()
+        """Those that stand in a shard though the index leaves them out."""
+        if misplaced := [name for name, path in self._files.items() if listed and listed.get(name) != path.name]:
+            logger.warning(
+                "The %s of %s gives no place, or a wrong one, for %s, such as %s in %s.",
+                *(
+                    INDEX,
+                    repository.name,
+                    counted(len(misplaced), "tensor"),
+                    misplaced[0],
+                    self._files[misplaced[0]].name,
+                ),
+            )
 
     def read(self, name: str) -> np.ndarray:
         with _open(self._files[name]) as file:
             return file.get_tensor(name)
+
+
+def _holder(name: str, paths: list[Path], listed: str | None) -> Path:
+    """The file whose copy of a tensor counts."""
+    counting = [path for path in paths if path.name == listed] or paths
+    if len(counting) > 1:
+        raise UserError(
+            f"{name} is in both {paths[0]} and {paths[1]}, and {INDEX} names neither for it. Add the right one to its "
+            "weight_map."
+        )
+    return counting[0]
 
 
 def _open(path: Path) -> Any:
@@ -77,14 +99,15 @@ def _open(path: Path) -> Any:
         ) from None
 
 
-def _weight_files(repository: Repository) -> list[Path]:
+def _weight_files(repository: Repository) -> tuple[list[Path], dict[str, str]]:
+    """The files and, if they are shards, the name of the one that the index gives for each tensor."""
     if not (index := repository.find(WEIGHTS, INDEX)):
         raise UserError(
             f"{repository.name} has no {WEIGHTS} or {INDEX}. Pickled weights, such as pytorch_model.bin, can run code "
             "and are never loaded. If you trust them, load the model in transformers and call save_pretrained."
         )
     if index.name == WEIGHTS:
-        return [index]
+        return [index], {}
     listed = read_json_object(index).get("weight_map")
     if not isinstance(listed, dict) or not all(re.fullmatch(r"[^/\\]+\.safetensors", str(n)) for n in listed.values()):
         raise UserError(f"{index} must have a weight_map that names safetensors files beside it. Download it again.")
@@ -93,4 +116,4 @@ def _weight_files(repository: Repository) -> list[Path]:
         if not (file := repository.find(name)):
             raise UserError(f"{repository.name} lacks {name}, which {INDEX} lists. Copy or download it again.")
         files.append(file)
-    return files
+    return files, listed
