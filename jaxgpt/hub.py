@@ -75,8 +75,8 @@ class _Snapshot:
                 self._assume_missing(file)
                 continue
             try:
-                if path := self._download(file):
-                    return path
+                if fetched := self._download(file):
+                    return fetched
             except HubOutOfReachError:
                 if not self._may_assume_missing(file, required):
                     raise

@@ -84,7 +84,7 @@ def commits(tmp_path_factory):
         vocabulary = tokenizer["model"]["vocab"]
         other = next(piece for piece, token in vocabulary.items() if token == mark)
         vocabulary["a"], vocabulary[other] = mark, vocabulary["a"]
-        texts = {INDEX: {"weight_map": places}, "tokenizer.json": tokenizer}
+        texts = {INDEX: {"metadata": {}, "weight_map": places}, "tokenizer.json": tokenizer}
         texts["generation_config.json"] = {"eos_token_id": [256, mark]}
         return (
             {"config.json": (folder / "config.json").read_bytes()}

@@ -63,15 +63,10 @@ class Tensors:
         self.unlisted = set(holders) - set(listed) if listed else set()
         """Those that stand in a shard though the index leaves them out."""
         if misplaced := [name for name, path in self._files.items() if listed and listed.get(name) != path.name]:
+            count, name = counted(len(misplaced), "tensor"), misplaced[0]
             logger.warning(
                 "The %s of %s gives no place, or a wrong one, for %s, such as %s in %s.",
-                *(
-                    INDEX,
-                    repository.name,
-                    counted(len(misplaced), "tensor"),
-                    misplaced[0],
-                    self._files[misplaced[0]].name,
-                ),
+                *(INDEX, repository.name, count, name, self._files[name].name),
             )
 
     def read(self, name: str) -> np.ndarray:
