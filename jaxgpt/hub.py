@@ -41,10 +41,12 @@ def find_on_hub(name: str, *files: str, required: bool = False) -> Path | None:
 
     Offline, the cache may not say whether there is such a file. That is a warning, or an error if one is `required`.
     """
-    from huggingface_hub import constants
+    return _named(name).find(files, required)
 
-    repository, _, revision = name.partition("@")
-    return _snapshot(Path(constants.HF_HUB_CACHE).expanduser(), repository, revision or "main").find(files, required)
+
+def commit_of(name: str) -> str | None:
+    """The commit that this process reads a hub name's files from, once it has one. None for a path."""
+    return _named(name).commit if is_hub_name(name) and not Path(name).exists() else None
 
 
 class _Snapshot:
@@ -52,8 +54,8 @@ class _Snapshot:
 
     def __init__(self, cache: Path, repository: str, revision: str) -> None:
         self._cache, self._repository, self._revision = cache, repository, revision
-        self._commit = revision if _COMMIT.fullmatch(revision) else _cached_commit(self._folder, revision)
-        self._may_be_behind = self._commit not in (None, revision)
+        self.commit = revision if _COMMIT.fullmatch(revision) else _cached_commit(self._folder, revision)
+        self._may_be_behind = self.commit not in (None, revision)
         self._is_served = False  # the hub has answered for this commit, so its 404s are about files
         self._unsure: set[str] = set()  # the files that got a 404 before that
         self._assumed_missing: set[str] = set()
@@ -67,8 +69,8 @@ class _Snapshot:
         return bool(self._cached_files())
 
     def find(self, files: tuple[str, ...], required: bool) -> Path | None:
-        self._commit = self._commit or _cached_commit(self._folder, self._revision)
-        if self._commit and (cached := [path for file in files if (path := self._path(file)).is_file()]):
+        self.commit = self.commit or _cached_commit(self._folder, self._revision)
+        if self.commit and (cached := [path for file in files if (path := self._path(file)).is_file()]):
             return cached[0]
         for file in (file for file in files if self._has(file) is not False):
             if self._assumed_missing and self._may_assume_missing(file, required):  # the hub was tried already
@@ -84,7 +86,7 @@ class _Snapshot:
         if required and not self.is_cached and not self._is_served:
             raise HubError(f"the hub has no such repository, revision or file: check all of {self._name}")
         if required and self._may_be_behind:
-            logger.warning("%s is cached at commit %s. For its newest, run %s.", self._name, self._commit, self._update)
+            logger.warning("%s is cached at commit %s. For its newest, run %s.", self._name, self.commit, self._update)
         return None
 
     def _has(self, file: str) -> bool | None:
@@ -92,7 +94,7 @@ class _Snapshot:
         import huggingface_hub
         from huggingface_hub import errors
 
-        if not self._commit:
+        if not self.commit:
             return None
         if self._path(file).is_symlink():  # its content was cleared away
             return True
@@ -102,7 +104,7 @@ class _Snapshot:
             huggingface_hub, "get_cached_repo_tree"
         ):  # the listing that newer versions of snapshot_download keep
             with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
-                tree = huggingface_hub.get_cached_repo_tree(self._repository, revision=self._commit)
+                tree = huggingface_hub.get_cached_repo_tree(self._repository, revision=self.commit)
                 return any(entry.path == file for entry in tree)
         return None
 
@@ -121,7 +123,7 @@ class _Snapshot:
     def _download(self, file: str) -> Path | None:
         import huggingface_hub
 
-        revision, path = self._commit or self._revision, None
+        revision, path = self.commit or self._revision, None
         try:
             path = Path(huggingface_hub.hf_hub_download(self._repository, file, revision=revision))
             commit: str | None = path.parents[file.count("/")].name
@@ -132,9 +134,9 @@ class _Snapshot:
             if not commit:
                 self._check_served()
         if commit:
-            if self._commit not in (None, commit):
-                raise HubError(f"commit {self._commit} was asked for and {commit} given: check HF_ENDPOINT")
-            self._commit, self._is_served = commit, True
+            if self.commit not in (None, commit):
+                raise HubError(f"commit {self.commit} was asked for and {commit} given: check HF_ENDPOINT")
+            self.commit, self._is_served = commit, True
         if path is None:
             self._note_missing(file)
         while self._is_served and self._unsure:  # so that the cache knows, next time
@@ -149,7 +151,7 @@ class _Snapshot:
             return
         for file in self._cached_files():
             try:
-                url = huggingface_hub.hf_hub_url(self._repository, file, revision=self._commit)
+                url = huggingface_hub.hf_hub_url(self._repository, file, revision=self.commit)
                 huggingface_hub.get_hf_file_metadata(url)
             except Exception as error:
                 if not _says_no_file(error):
@@ -169,10 +171,10 @@ class _Snapshot:
             note.touch()
 
     def _path(self, file: str, part: str = "snapshots") -> Path:
-        return self._folder / part / str(self._commit) / file
+        return self._folder / part / str(self.commit) / file
 
     def _cached_files(self) -> list[str]:
-        return sorted(path.name for path in self._path("").glob("*") if path.is_file()) if self._commit else []
+        return sorted(path.name for path in self._path("").glob("*") if path.is_file()) if self.commit else []
 
     @property
     def _name(self) -> str:
@@ -185,16 +187,14 @@ class _Snapshot:
     def _unknown_revision(self) -> HubError:
         if not self._may_be_behind:
             return HubError(f"it has no revision {self._revision}: give one of its branches, tags or commits after @")
-        return HubError(
-            f"it is partly cached at commit {self._commit}, which the hub no longer has: run {self._update}"
-        )
+        return HubError(f"it is partly cached at commit {self.commit}, which the hub no longer has: run {self._update}")
 
     def _explain(self, error: Exception) -> HubError:
         from huggingface_hub import constants, errors
 
         if cause := next(filter(_is_offline, _causes(error)), None):
             why = "HF_HUB_OFFLINE is set" if isinstance(cause, errors.OfflineModeIsEnabled) else "there is no network"
-            others = sorted({path.name for path in self._folder.glob("snapshots/*")} - {self._commit})
+            others = sorted({path.name for path in self._folder.glob("snapshots/*")} - {self.commit})
             return HubOutOfReachError(
                 f"it is not cached, and {why}: fill the cache with {self._update} where the hub is in reach"
                 + (f", or name another cached commit, such as {self._repository}@{others[0]}" if others else "")
@@ -212,6 +212,13 @@ class _Snapshot:
             f"{constants.ENDPOINT} gave no usable answer, {type(cause).__name__}: {str(cause).rstrip('.')}; try again, "
             "or set HF_HUB_OFFLINE=1 to use only the cache"
         )
+
+
+def _named(name: str) -> _Snapshot:
+    from huggingface_hub import constants
+
+    repository, _, revision = name.partition("@")
+    return _snapshot(Path(constants.HF_HUB_CACHE).expanduser(), repository, revision or "main")
 
 
 @functools.cache

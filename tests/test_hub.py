@@ -23,7 +23,7 @@ from jaxgpt.compat.models import open_model
 from jaxgpt.config import Config
 from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.errors import UserError
-from jaxgpt.hub import HubError, find_on_hub, is_hub_name
+from jaxgpt.hub import HubError, commit_of, find_on_hub, is_hub_name
 from jaxgpt.job.start import find_start
 from tests.inference.reference import random_tensors, write_folder
 
@@ -171,9 +171,9 @@ def test_an_open_model_keeps_its_commit_when_another_program_updates_the_cache(h
     model = open_model(NAME)
     hub.refs["main"] = NEW
     huggingface_hub.snapshot_download(NAME)
-    assert marks(model) == {1}
+    assert (marks(model), commit_of(NAME)) == ({1}, OLD)
     restart()
-    assert marks(open_model(NAME)) == {2}
+    assert (marks(open_model(NAME)), commit_of(NAME)) == ({2}, NEW)
 
 
 @pytest.mark.parametrize("revision", ["step1000", "refs/pr/3", NEW])
@@ -200,6 +200,7 @@ def test_a_folder_with_an_at_sign_is_a_folder(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = open_model(f"{NAME}@main")
     assert (model.config.normalization, model.tokenizer.eod, hub.requests) == ("rmsnorm", 256, [])
+    assert commit_of(f"{NAME}@main") is None
 
 
 @pytest.mark.parametrize(("filler", "is_mirror"), [("jaxgpt", False), ("jaxgpt", True), ("snapshot_download", False)])
