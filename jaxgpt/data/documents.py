@@ -29,10 +29,11 @@ class Document(NamedTuple):
     line: int | None = None
     key: int = 0
     """Which of the keys that were asked for this is."""
+    unit: str = "line"
 
     @property
     def place(self) -> str:
-        return self.file if self.line is None else f"{self.file}, line {self.line}"
+        return self.file if self.line is None else f"{self.file}, {self.unit} {self.line}"
 
 
 def expand(patterns: Sequence[str]) -> list[str]:
@@ -121,20 +122,27 @@ class DocumentReader:
         if path == STANDARD_INPUT:
             raise UserError("Parquet is read from its end, so it can't come from standard input. Give the file.")
         try:
-            with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            with (
+                Path(path).open("rb") as raw,  # Arrow takes only names that are UTF-8, and some for URLs
+                parquet.ParquetFile(
+                    raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                ) as file,
+            ):
                 if missing := [key for key in self.keys if key not in file.schema_arrow.names]:
                     raise UserError(f"{path} has no column {missing[0]!r}. It has {file.schema_arrow.names}.")
                 number, bytes_per_row = 0, Path(path).stat().st_size / max(file.metadata.num_rows, 1)
                 for batch in file.iter_batches(batch_size=128, columns=list(self.keys), use_threads=False):
-                    for row in batch.to_pylist():
+                    for row in _rows(batch):
                         number += 1
                         try:
                             texts = [_text_of(row, key) for key in self.keys]
                         except ValueError as error:
                             self._bad(f"{path}, row {number}", str(error))
                             continue
-                        yield from (Document((text,), path, number, key) for key, text in enumerate(texts))
+                        yield from (Document((text,), path, number, key, "row") for key, text in enumerate(texts))
                     self.on_bytes(round(len(batch) * bytes_per_row))
+                if number != file.metadata.num_rows:
+                    raise OSError(f"it gives {number:,} of its {file.metadata.num_rows:,} rows")
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(f"{path} could not be read as Parquet ({error}). Copy or download it again.") from error
 
@@ -174,6 +182,22 @@ def _texts_of_line(line: str, keys: Sequence[str]) -> list[str]:
         if line.count(f'"{key}"') > 1 and [name for name, _ in json.loads(line, object_pairs_hook=list)].count(key) > 1:
             raise ValueError(f"it has the key {key!r} twice. Keep one")
     return [_text_of(row, key) for key in keys]
+
+
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    """A batch of Parquet rows. If a string is not UTF-8, it is given as its bytes, so that only its row is bad."""
+    try:
+        return batch.to_pylist()
+    except UnicodeDecodeError:
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        return [{name: _value(column[row]) for name, column in columns.items()} for row in range(len(batch))]
+
+
+def _value(scalar: Any) -> Any:
+    try:
+        return scalar.as_py()
+    except UnicodeDecodeError as error:
+        return error.object if "string" in str(scalar.type) and not scalar.type.num_fields else {}
 
 
 def _text_of(row: dict[str, Any], key: str) -> str:

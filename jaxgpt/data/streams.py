@@ -3,23 +3,33 @@
 import bz2
 import codecs
 import contextlib
+import functools
 import gzip
 import io
 import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
-
-import zstandard
 
 from jaxgpt.errors import UserError
 
 STANDARD_INPUT = "-"
 COMPRESSED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
+_FORMATS_READ = (
+    "jaxgpt reads plain text and JSON Lines, as they are or compressed with gzip, zstd, bzip2 or xz, and Parquet. "
+    "It goes by the endings .jsonl and .parquet, or by `jaxgpt preprocess --input-format`."
+)
+_NOT_TEXT = {
+    rb"PAR1\x15": "Parquet, which must be a file named *.parquet, or be given with --input-format parquet",
+    rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18": "compressed with lz4. Unpack it first, with `lz4 -d`",
+    rb"\x5d\0\0": "compressed with lzma. Unpack it first, with `unlzma`",
+    rb"PK\x03\x04|7z\xbc\xaf|(?s:.{257})ustar(\x0000|  \0)": "an archive. Unpack its files first",
+}
+_BLOCK_BYTES = 1 << 16
 _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -43,51 +53,83 @@ def open_text(path: str, newline: str | None, on_bytes: Callable[[int], object])
                 head, stream = _look_ahead(blocks)
             if encoding := next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None):
                 yield io.TextIOWrapper(stream, encoding, "surrogatepass", newline)
-            elif 4 * head[:256].count(0) > len(head[:256]) or head.startswith(b"PK\x03\x04"):
-                raise UserError(
-                    f"{name}, line 1: this is binary data, an archive, or UTF-16 with no byte-order mark. "
-                    "Give text saved as UTF-8."
-                )
+            elif what := _other_than_text(head):
+                raise UserError(f"{name}, line 1: this is {what}. {_FORMATS_READ}")
             else:
                 yield io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline)
-        except (EOFError, OSError, UnicodeDecodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        except (EOFError, OSError, UnicodeDecodeError, zlib.error, lzma.LZMAError) as error:
             raise UserError(f"{name} is cut short or damaged ({error}). Copy or download it again.") from error
+
+
+def _other_than_text(head: bytes) -> str | None:
+    """What a stream is instead. --skip-bad-lines would otherwise keep those of its lines that happen to be valid."""
+    if known := next((what for start, what in _NOT_TEXT.items() if re.match(start, head)), None):
+        return known
+    start = head[:4096].decode(errors="surrogateescape")
+    # Random bytes are a tenth control characters, and two fifths invalid.
+    is_noise = all(
+        30 * len(re.findall(kind, start)) > len(start) for kind in (r"[\0-\x08\x0e-\x1a]", r"[\udc80-\udcff]")
+    )
+    if is_noise or 4 * head[:256].count(0) > len(head[:256]):
+        return "binary or damaged data, or UTF-16 with no byte-order mark. Give text saved as UTF-8"
+    return None
 
 
 def _decompressed(head: bytes, stream: io.BufferedReader) -> Iterator[bytes] | None:
     if head.startswith(b"\x1f\x8b"):
         return _blocks(gzip.GzipFile(fileobj=stream))
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):  # the second is a frame of metadata
-        return _zstd_blocks(stream)
+        return _zstd_streams(stream)
     if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", head):
-        return _blocks(bz2.BZ2File(stream))
+        return _streams(stream, bz2.BZ2Decompressor, _in_blocks)
     if head.startswith(b"\xfd7zXZ\0"):
-        return _blocks(lzma.LZMAFile(stream))
+        return _streams(stream, functools.partial(lzma.LZMADecompressor, lzma.FORMAT_XZ), _in_blocks)
     return None
 
 
 def _blocks(file: Any, on_bytes: Callable[[int], object] = lambda _: None) -> Iterator[bytes]:
-    while block := file.read(1 << 16):
+    while block := file.read(_BLOCK_BYTES):
         on_bytes(len(block))
         yield block
 
 
-def _zstd_blocks(stream: io.BufferedReader) -> Iterator[bytes]:
-    """zstandard's own reader takes a file that is cut short for a whole one."""
-    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=1 << 31), None
-    while block := stream.read(1 << 12):  # a few bytes can stand for a great many
-        while block:
-            frame = frame or decompressor.decompressobj()
-            yield frame.decompress(block)
-            block, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame is not None:
-        raise EOFError("it ends inside a zstd frame")
+def _streams(
+    file: io.BufferedReader, new_decoder: Callable[[], Any], decode: Callable[[Any, bytes], Iterable[bytes]]
+) -> Iterator[bytes]:
+    """Every byte must belong to a whole stream, or be a zero between streams.
+
+    BZ2File and LZMAFile stop in silence at a later stream that they can't read, and zstandard's reader at a cut.
+    """
+    decoder = None
+    while block := file.read(1 << 12):  # a few bytes can stand for a great many
+        while block := block if decoder else block.lstrip(b"\0"):
+            decoder = decoder or new_decoder()
+            yield from decode(decoder, block)
+            block, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
+    if decoder:
+        raise EOFError("it ends inside a compressed stream")
+
+
+def _in_blocks(decoder: bz2.BZ2Decompressor | lzma.LZMADecompressor, block: bytes) -> Iterator[bytes]:
+    yield decoder.decompress(block, _BLOCK_BYTES)
+    while not (decoder.eof or decoder.needs_input):
+        yield decoder.decompress(b"", _BLOCK_BYTES)
+
+
+def _zstd_streams(file: io.BufferedReader) -> Iterator[bytes]:
+    import zstandard
+
+    new_decoder = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj
+    try:
+        yield from _streams(file, new_decoder, lambda decoder, block: [decoder.decompress(block)])
+    except zstandard.ZstdError as error:
+        raise OSError(str(error)) from error
 
 
 def _look_ahead(blocks: Iterator[bytes]) -> tuple[bytes, io.BufferedReader]:
     """The first block, and a stream that still starts with it. A pipe can't be rewound."""
     head = next((block for block in blocks if block), b"")
-    return head, io.BufferedReader(_BlockStream(head, blocks), 1 << 16)
+    return head, io.BufferedReader(_BlockStream(head, blocks), _BLOCK_BYTES)
 
 
 class _BlockStream(io.RawIOBase):
