@@ -1,64 +1,93 @@
 """Folders of derived data, named by what they were made from, that several hosts may build at once."""
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import json
-import os
-import shutil
+import logging
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxgpt.data.indexed import map_bytes
+from jaxgpt.data.mapped import map_bytes
 from jaxgpt.errors import UserError, out_of_space
-from jaxgpt.paths import local_path, user_cache
+from jaxgpt.paths import local_path, remove, user_cache
+from jaxgpt.progress import keep_alive
 from jaxgpt.shared_files import exists_now
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2  # format 1 had no checksums, so its entries are left alone and unread
+
+_CHECKSUMS = "checksums.json"
+_NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
+_DAMAGED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EIO, errno.ESTALE)
 
 T = TypeVar("T")
 
+logger = logging.getLogger(__name__)
+
 
 class Cache:
+    """An entry is loaded only if every byte of it has the checksum that it was built with."""
+
     def __init__(self, folder: str | Path | None) -> None:
         self.folder = local_path(folder, "data.cache_dir") if folder else user_cache() / "data"
+        self._standby: Cache | None = None  # for what a read-only folder lacks
 
     def entry(self, kind: str, key: Any, build: Callable[[Path], object], load: Callable[[Path], T]) -> T:
         """Load the entry for `key`, after building it if it is missing or damaged."""
-        digest = hashlib.sha256(json.dumps([CACHE_FORMAT, key]).encode()).hexdigest()[:32]
-        entry = self.folder / f"{kind}-{digest}"
-        with contextlib.suppress(OSError, ValueError, UserError):
-            return load(entry)
-        with self._turn(entry):
-            if exists_now(entry):
-                with contextlib.suppress(FileNotFoundError, ValueError, UserError):
-                    return load(entry)
-                shutil.rmtree(entry, ignore_errors=True)
-            partial = entry.with_name(f"{entry.name}.{uuid.uuid4().hex[:8]}.partial")
-            try:
-                partial.mkdir()
-                build(partial)
-                try:
-                    partial.rename(entry)
-                except OSError:
-                    # Unless a host that can't see our lock has finished the same entry.
-                    if not (exists_now(entry) and entry.is_dir()):
-                        raise
-            except OSError as error:
-                if out_of_space(error):
-                    raise self._unwritable(error) from error
+        entry = self._path(kind, key)
+        try:
+            if not (exists_now(entry) and _is_whole(entry)):
+                self._build(entry, build)
+        except OSError as error:
+            if error.errno not in _NOT_ALLOWED and not out_of_space(error):
                 raise
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+            if out_of_space(error) or self.folder == Cache(None).folder:
+                raise self._unwritable(error) from error
+            if self._standby is None:
+                self._standby = Cache(None)
+                message = "The cache folder %s can't be written (%s), so what it lacks is kept in %s."
+                logger.warning(message, self.folder, error.strerror, self._standby.folder)
+            return self._standby.entry(kind, key, build, load)
         return load(entry)
 
     def arrays(self, kind: str, key: Any, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
         """Named one-dimensional arrays, memory-mapped from one file."""
         return self.entry(kind, key, lambda folder: _save_arrays(folder, compute()), _load_arrays)
+
+    def kept_arrays(self, kind: str, key: Any) -> dict[str, np.ndarray] | None:
+        """The same, if they are there and whole."""
+        with contextlib.suppress(OSError):
+            if _is_whole(entry := self._path(kind, key)):
+                return _load_arrays(entry)
+        return None
+
+    def _path(self, kind: str, key: Any) -> Path:
+        return self.folder / f"{kind}-{hashlib.sha256(json.dumps([CACHE_FORMAT, key]).encode()).hexdigest()[:32]}"
+
+    def _build(self, entry: Path, build: Callable[[Path], object]) -> None:
+        with self._turn(entry):
+            if exists_now(entry) or entry.is_symlink():
+                if _is_whole(entry):
+                    return
+                logger.warning("The cache entry %s is damaged, and is built again.", entry)
+                with contextlib.suppress(FileNotFoundError), _scratch(entry) as damaged:
+                    entry.rename(damaged)  # at a stroke, since other hosts may be looking
+            with _scratch(entry) as partial:
+                partial.mkdir()
+                build(partial)
+                (partial / _CHECKSUMS).write_bytes(_checksums(partial, entry.name))
+                try:
+                    partial.rename(entry)
+                except OSError:
+                    # Unless a host that can't see our lock has finished the same entry.
+                    if not (exists_now(entry) and _is_whole(entry)):
+                        raise
 
     @contextlib.contextmanager
     def _turn(self, entry: Path) -> Iterator[None]:
@@ -67,6 +96,8 @@ class Cache:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = entry.with_suffix(".lock").open("a")
         except OSError as error:
+            if error.errno in _NOT_ALLOWED and self.folder.is_dir():
+                raise
             raise self._unwritable(error) from error
         with lock:
             with contextlib.suppress(OSError):  # some cluster file systems have no locks
@@ -80,20 +111,51 @@ class Cache:
         )
 
 
+@contextlib.contextmanager
+def _scratch(entry: Path) -> Iterator[Path]:
+    """A name beside an entry. Whatever has it in the end is deleted."""
+    path = entry.with_name(f"{entry.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):  # NFS keeps a file that is open
+            remove(path)
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        return (entry / _CHECKSUMS).read_bytes() == _checksums(entry, entry.name)
+    except OSError as error:
+        if error.errno in _DAMAGED:
+            return False
+        raise
+
+
+def _checksums(folder: Path, name: str) -> bytes:
+    """The entry's name, and each file's size and CRC-32. Hidden files, which NFS and file browsers add, don't count."""
+    files = {}
+    for path in sorted(folder.iterdir()):
+        if path.name != _CHECKSUMS and not path.name.startswith("."):
+            with path.open("rb") as file:
+                checksum = 0
+                while block := file.read(1 << 20):
+                    checksum = zlib.crc32(block, checksum)
+                    keep_alive()
+                files[path.name] = file.tell(), checksum
+    return json.dumps({"entry": name, "files": files}).encode()
+
+
 def _save_arrays(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    """With no sync: what a crash tears fails its checksum."""
     layout = {}
     with (folder / "arrays").open("wb") as file:
         for name, array in arrays.items():
             layout[name] = (array.dtype.str, file.tell(), array.nbytes)
             file.write(array.data)
             file.write(bytes(-array.nbytes % 64))  # NumPy copies an unaligned array to search it
-        file.flush()
-        os.fsync(file.fileno())
     (folder / "layout.json").write_text(json.dumps(layout))
 
 
 def _load_arrays(folder: Path) -> dict[str, np.ndarray]:
     layout, content = json.loads((folder / "layout.json").read_bytes()), map_bytes(folder / "arrays")
-    if any(start + size > len(content) for _, start, size in layout.values()):
-        raise ValueError(f"{folder} is cut short")
     return {name: content[start : start + size].view(dtype) for name, (dtype, start, size) in layout.items()}

@@ -15,12 +15,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from jaxgpt.data.mapped import map_bytes, release_pages
 from jaxgpt.errors import UserError
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
-_DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
-_MAPPED_FROM_BYTES = 1 << 20
+_TYPE_CODES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}  # 9 and 10 are fairseq's
+_DTYPES = {code: np.dtype(name) for code, name in _TYPE_CODES.items()}
+_FLOAT_CODES = (6, 7)
 _FULLY_HASHED_BYTES = 32 << 20
 
 
@@ -36,13 +38,6 @@ def as_prefix(path: str | Path) -> Path:
     if path.name.endswith(".") and path.name.strip("."):
         return path.with_name(path.name[:-1])
     return path.with_suffix("") if path.suffix.lower() in (".bin", ".idx") else path
-
-
-def map_bytes(path: Path) -> np.ndarray:
-    """A small file is read instead, because each mapping holds a file descriptor and a blend may have thousands."""
-    if path.stat().st_size < _MAPPED_FROM_BYTES:
-        return np.fromfile(path, np.uint8)
-    return np.asarray(np.memmap(path, np.uint8, "r"))
 
 
 class IndexedDataset:
@@ -91,7 +86,12 @@ class IndexedDataset:
         else:
             size = 1 << 14
             digest.update(self._read_bytes([(self._bytes - size) * i // 63 for i in range(64)], [size] * 64).data)
+        self.release_pages()
         return digest.hexdigest()[:32]
+
+    def release_pages(self) -> None:
+        """For after a pass over `lengths`. A thousand datasets' would add up to gigabytes."""
+        release_pages(self._index)
 
     def _why_missing(self) -> str:
         for present, absent in ((self.bin_path, self.idx_path), (self.idx_path, self.bin_path)):
@@ -110,7 +110,7 @@ class IndexedDataset:
         return np.frombuffer(content, self.dtype)
 
     def _read_index(self) -> None:
-        content, path = map_bytes(self.idx_path), self.idx_path
+        self._index = content = map_bytes(path := self.idx_path)
         header = content[: _HEADER.size].tobytes()
         if header.startswith(b"TNTIDX"):
             raise UserError(f"{path} is in the older TNTIDX (lazy or cached) format. Run `jaxgpt preprocess` again.")
@@ -122,7 +122,13 @@ class IndexedDataset:
         if version != 1:
             raise UserError(f"{path} has index version {version}, and only version 1 is known.")
         if code not in _DTYPES:
-            raise UserError(f"{path} has dtype code {code}, which is not an integer type, so it holds no token ids.")
+            kind = "is for floating-point numbers, and not token ids" if code in _FLOAT_CODES else "is unknown"
+            raise UserError(f"{path} has dtype code {code}, which {kind}. Run `jaxgpt preprocess` on the text.")
+        if len(content) == _HEADER.size - 8 + 12 * sequences:
+            raise UserError(
+                f"{path} has the size of fairseq's kind of index, which has no table of documents and is not read. "
+                "Run `jaxgpt preprocess` on the text. If it is Megatron's, it is cut short: copy it again."
+            )
         ends = [_HEADER.size + size for size in (4 * sequences, 12 * sequences, 12 * sequences + 8 * boundaries)]
         if len(content) not in (ends[2], ends[2] + sequences):  # multimodal files end with a mode for each sequence
             fault = "cut short" if len(content) < ends[2] else "damaged"

@@ -11,6 +11,8 @@ from jaxgpt.json_files import check_format
 
 ORDER_FORMAT = 1
 
+_LISTED = 20  # datasets of a blend, in a message
+
 logger = logging.getLogger(__name__)
 
 
@@ -57,7 +59,7 @@ def _first_change(old: dict[str, Any], new: dict[str, Any]) -> str | None:
         if old[field] != new[field]:
             return f"{key} was {old[field]} and is now {new[field]}"
     if len(old["datasets"]) != len(new["datasets"]):
-        before, after = (", ".join(dataset["name"] for dataset in order["datasets"]) for order in (old, new))
+        before, after = (_listed([each["name"] for each in order["datasets"]], ", ") for order in (old, new))
         return f"the training data was {before} and is now {after}"
     for was, now in zip(old["datasets"], new["datasets"], strict=True):
         if was["fingerprint"] != now["fingerprint"]:
@@ -80,4 +82,9 @@ def _same_weights(old: list[float] | None, new: list[float] | None) -> bool:
 
 
 def _show(weights: list[float] | None) -> str:
-    return "by size" if weights is None else " ".join(f"{weight:.8g}" for weight in weights)
+    return "by size" if weights is None else _listed([f"{weight:.8g}" for weight in weights], " ")
+
+
+def _listed(words: list[str], separator: str) -> str:
+    more = f" and {len(words) - _LISTED:,} more" if len(words) > _LISTED else ""
+    return separator.join(words[:_LISTED]) + more

@@ -39,6 +39,8 @@ def parse_paths(text: str, key: str) -> tuple[list[str], list[float] | None]:
             groups[-1].append(word)
     if not groups[-1] or not all(weight > 0 and math.isfinite(weight) for weight in weights):
         raise UserError(f'{key} is {text!r}. A blend is pairs of a weight above 0 and a path, as in "0.7 a 0.3 b".')
+    if not math.isfinite(sum(weights)):
+        raise UserError(f"The weights in {key} are too large to add up. Only their ratios count, so scale them down.")
     return [" ".join(group) for group in groups], normalise(weights)
 
 

@@ -8,15 +8,17 @@ import dataclasses
 import functools
 import itertools
 import logging
-import os
+from collections.abc import Sequence
 
 import numpy as np
 
 from jaxgpt.data.cache import Cache
 from jaxgpt.data.indexed import IndexedDataset
-from jaxgpt.errors import UserError
+from jaxgpt.data.limits import check_index
+from jaxgpt.progress import keep_alive
 
 _SLOW_INDEX_BYTES = 2**28
+_CHUNK = 1 << 20
 
 logger = logging.getLogger(__name__)
 
@@ -63,69 +65,84 @@ def window_count(tokens: int, seq_length: int) -> int:
     return max(tokens - 1, 0) // seq_length
 
 
-def megatron_index(part: Part, seq_length: int, seed: int, samples: int, cache: Cache) -> SampleIndex:
+@dataclasses.dataclass(frozen=True)
+class Shuffle:
+    """How a `SampleIndex` is made. It knows the index's length and cost before any work is done."""
+
+    part: Part
+    seq_length: int
+    seed: int
+    stops: Sequence[int]
+    """Epochs are shuffled in groups, and these are the epochs at which the groups end."""
+    appended: bool
+
+    @functools.cached_property
+    def samples(self) -> int:
+        return self._windows_in(self.stops[-1])
+
+    @property
+    def nbytes(self) -> int:
+        documents = self.stops[-1] * (self.part.stop - self.part.start)
+        document, window = (np.dtype(index_dtype(count)).itemsize for count in (self.part.stop, self.samples))
+        return (document + 8) * documents + window * self.samples
+
+    def __str__(self) -> str:
+        return f"{self.samples:,} samples of {self.part.name} ({self.stops[-1]:,} passes)"
+
+    def check(self) -> None:
+        check_index(str(self), self.stops[-1], self.nbytes + 4 * len(self.part.dataset))
+
+    def index(self, cache: Cache) -> SampleIndex:
+        part, stops = self.part, self.stops[-1] if self.appended else self.stops
+        key = [part.dataset.fingerprint, part.start, part.stop, self.seq_length, self.seed, stops]
+        arrays = cache.arrays("appended" if self.appended else "samples", key, self._arrays)
+        return SampleIndex(part.dataset, self.seq_length, **arrays)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        self.check()
+        if self.nbytes > _SLOW_INDEX_BYTES:
+            logger.info("Ordering %s, once.", self)
+        if self.appended:
+            for_documents, for_windows = (np.random.RandomState([self.seed, stream]) for stream in (1, 2))
+        else:
+            for_documents = for_windows = np.random.RandomState(self.seed)
+        part, count = self.part, self.part.stop - self.part.start
+        documents = np.tile(np.arange(part.start, part.stop, dtype=index_dtype(part.stop)), self.stops[-1])
+        for first, last in itertools.pairwise(itertools.chain([0], self.stops)):
+            for_documents.shuffle(documents[first * count : last * count])
+            keep_alive()
+        windows = np.arange(self.samples, dtype=index_dtype(self.samples))
+        for low, high in itertools.pairwise(itertools.chain([0], map(self._windows_in, self.stops))):
+            for_windows.shuffle(windows[low:high])
+            keep_alive()
+        lengths = np.array(part.dataset.lengths)  # the copy is aligned, and so quicker to index
+        part.dataset.release_pages()
+        ends = np.empty(len(documents), np.int64)
+        for start in range(0, len(ends), _CHUNK):
+            ends[start : start + _CHUNK] = lengths[documents[start : start + _CHUNK]]
+            keep_alive()
+        return {"documents": documents, "ends": np.cumsum(ends, out=ends), "windows": windows}
+
+    def _windows_in(self, epochs: int) -> int:
+        return window_count(epochs * self.part.tokens, self.seq_length)
+
+
+def megatron_shuffle(part: Part, seq_length: int, seed: int, samples: int) -> Shuffle:
     """At least `samples` samples, and at least one epoch, in Megatron's order."""
     epochs = _epochs_for(samples, part.tokens, seq_length)
     from_last = samples - window_count((epochs - 1) * part.tokens, seq_length)
     # A last epoch that is used only in part is shuffled apart, so that the earlier ones are seen whole.
     apart = epochs > 1 and from_last < int(0.8 * window_count(part.tokens, seq_length))
-    stops = [epochs - 1, epochs] if apart else [epochs]
-
-    def compute() -> dict[str, np.ndarray]:
-        generator = np.random.RandomState(seed)
-        return _shuffle(part, seq_length, stops, generator, generator)
-
-    key = [part.dataset.fingerprint, part.start, part.stop, seq_length, seed, stops]
-    return SampleIndex(part.dataset, seq_length, **cache.arrays("samples", key, compute))
+    return Shuffle(part, seq_length, seed, [epochs - 1, epochs] if apart else [epochs], appended=False)
 
 
-def appended_index(part: Part, seq_length: int, seed: int, samples: int, cache: Cache) -> SampleIndex:
+def appended_shuffle(part: Part, seq_length: int, seed: int, samples: int) -> Shuffle:
     """Further epochs, each shuffled on its own, so that asking for more samples leaves the earlier ones in place."""
-    epochs = _epochs_for(samples, part.tokens, seq_length)
-
-    def compute() -> dict[str, np.ndarray]:
-        generators = np.random.RandomState([seed, 1]), np.random.RandomState([seed, 2])
-        return _shuffle(part, seq_length, list(range(1, epochs + 1)), *generators)
-
-    key = [part.dataset.fingerprint, part.start, part.stop, seq_length, seed, epochs]
-    return SampleIndex(part.dataset, seq_length, **cache.arrays("appended", key, compute))
+    return Shuffle(part, seq_length, seed, range(1, _epochs_for(samples, part.tokens, seq_length) + 1), appended=True)
 
 
 def _epochs_for(samples: int, tokens: int, seq_length: int) -> int:
     return -(-(samples * seq_length + 1) // tokens)
-
-
-def _shuffle(
-    part: Part,
-    seq_length: int,
-    stops: list[int],
-    document_generator: np.random.RandomState,
-    window_generator: np.random.RandomState,
-) -> dict[str, np.ndarray]:
-    """Shuffle within each group of epochs. `stops` holds the epoch at which each group ends."""
-    groups, count = list(itertools.pairwise([0, *stops])), part.stop - part.start
-    total = window_count(stops[-1] * part.tokens, seq_length)
-    announce_index(f"{total:,} samples of {part.name} ({stops[-1]:,} passes)", 16 * stops[-1] * count + 4 * total)
-    documents = np.tile(np.arange(part.start, part.stop, dtype=index_dtype(part.stop)), stops[-1])
-    for first, last in groups:
-        document_generator.shuffle(documents[first * count : last * count])
-    windows = np.arange(total, dtype=index_dtype(total))
-    for group in groups:
-        low, high = (window_count(epoch * part.tokens, seq_length) for epoch in group)
-        window_generator.shuffle(windows[low:high])
-    ends = np.array(part.dataset.lengths)[documents].astype(np.int64)  # the copy is aligned, and so quicker to index
-    return {"documents": documents, "ends": np.cumsum(ends, out=ends), "windows": windows}
-
-
-def announce_index(what: str, size: int) -> None:
-    """Say so before a long wait, and refuse an index of `size` bytes if the system would kill the process for it."""
-    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise UserError(
-            f"The order of {what} takes {size / 2**30:,.0f} GiB to build, more memory than this host has. "
-            "Make the run shorter, or its evaluations fewer. It can be made longer when it resumes."
-        )
-    if size > _SLOW_INDEX_BYTES:
-        logger.info("Ordering %s, once.", what)
 
 
 def index_dtype(count: int) -> type[np.integer]:

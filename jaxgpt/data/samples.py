@@ -1,13 +1,18 @@
 """The samples of one split, by number."""
 
 import math
+import threading
 
 import numpy as np
 
-from jaxgpt.data.blend import blend_order, normalise
+from jaxgpt.data.blend import most_taken, normalise
+from jaxgpt.data.blend_index import BlendIndex
 from jaxgpt.data.cache import Cache
-from jaxgpt.data.sample_index import Part, appended_index, megatron_index, window_count
+from jaxgpt.data.limits import check_samples
+from jaxgpt.data.sample_index import Part, SampleIndex, Shuffle, appended_shuffle, megatron_shuffle, window_count
 from jaxgpt.errors import UserError
+
+_INDEXED_AT_ONCE = 32  # datasets
 
 
 class Samples:
@@ -31,7 +36,8 @@ class Samples:
         first: int = 0,
     ) -> None:
         self.parts, self.seq_length, self.first = parts, seq_length, first
-        self._size, self._vocab_size = size, vocab_size
+        self._size, self._vocab_size, self._cache = size, vocab_size, cache
+        check_samples(max(size - first, planned))
         if weights is not None:
             requests = [math.ceil(math.ceil(planned * weight) * 1.005) for weight in weights]
         elif len(parts) > 1:  # weighted by size: one epoch of each
@@ -39,19 +45,34 @@ class Samples:
             weights = [max(window_count(part.tokens, seq_length), 1) for part in parts]
         else:
             requests = [planned]
-        self._blend, counts = None, [size - first]
+        self._blend, shares, counts = None, np.ones(1), [size - first]
         if weights is not None and len(parts) > 1:
-            shares, total = normalise(weights), max(size - first, 1)
-            self._blend = cache.arrays("blend", [shares, total], lambda: blend_order(shares, total))
-            counts = self._blend["counts"].tolist()
-        self._indexes = []
+            shares = np.array(normalise(weights))
+            self._blend, counts = BlendIndex(shares, cache), most_taken(shares, size - first).tolist()
+        self._shuffles = []
         for part, request, count in zip(parts, requests, counts, strict=True):
-            indexes = [megatron_index(part, seq_length, seed, request, cache)]
-            if count > len(indexes[0]):
-                indexes.append(appended_index(part, seq_length, seed, count - len(indexes[0]), cache))
-            self._indexes.append(indexes)
-        self.epochs = [count * seq_length / part.tokens for part, count in zip(parts, counts, strict=True)]
+            shuffles = [megatron_shuffle(part, seq_length, seed, request)]
+            if count > shuffles[0].samples:
+                shuffles.append(appended_shuffle(part, seq_length, seed, count - shuffles[0].samples))
+            self._shuffles.append(shuffles)
+        self._indexes: dict[tuple[int, bool], SampleIndex] = {}
+        self._building = threading.Lock()  # one at a time, as the check of memory assumes
+        self.epochs = [
+            (size - first) * share * seq_length / part.tokens
+            for part, share in zip(parts, shares.tolist(), strict=True)
+        ]
         """How many passes over each of `parts` these samples make."""
+
+    def prepare(self, start: int) -> None:
+        """Get ready to read from sample `start`. In a large blend, a dataset is indexed only when it first comes up."""
+        every = [(choice, shuffle) for choice, shuffles in enumerate(self._shuffles) for shuffle in shuffles]
+        if len(self.parts) > _INDEXED_AT_ONCE:
+            max((shuffle for _, shuffle in every), key=lambda shuffle: shuffle.nbytes).check()
+        else:
+            for choice, shuffle in sorted(every, key=lambda pair: -pair[1].nbytes):  # a refusal comes first
+                self._index(choice, shuffle)
+        if self._blend is not None and self.first <= start < self._size:
+            self._blend.locate(np.array([start - self.first]))
 
     def __len__(self) -> int:
         return self._size
@@ -63,18 +84,26 @@ class Samples:
             raise IndexError(f"samples {numbers.min()} to {numbers.max()} are not in [{self.first}, {self._size})")
         ranks, choices = numbers - self.first, np.zeros(len(numbers), np.int64)
         if self._blend is not None:
-            ranks, choices = self._blend["ranks"][ranks].astype(np.int64), self._blend["choices"][ranks]
+            choices, ranks = self._blend.locate(ranks)
         batch = np.empty((len(numbers), self.seq_length + 1), np.int32)
         for choice in np.unique(choices).tolist():
             skipped = 0
-            for index in self._indexes[choice]:
-                rows = np.flatnonzero((choices == choice) & (ranks >= skipped) & (ranks < skipped + len(index)))
+            for shuffle in self._shuffles[choice]:
+                rows = np.flatnonzero((choices == choice) & (ranks >= skipped) & (ranks < skipped + shuffle.samples))
                 if len(rows):
-                    tokens = index.read(ranks[rows] - skipped)
+                    tokens = self._index(choice, shuffle).read(ranks[rows] - skipped)
                     check_ids(tokens, self._vocab_size, self.parts[choice].name)
                     batch[rows] = tokens
-                skipped += len(index)
+                skipped += shuffle.samples
         return batch
+
+    def _index(self, choice: int, shuffle: Shuffle) -> SampleIndex:
+        key = choice, shuffle.appended
+        if key not in self._indexes:
+            with self._building:
+                if key not in self._indexes:
+                    self._indexes[key] = shuffle.index(self._cache)
+        return self._indexes[key]
 
 
 def check_ids(tokens: np.ndarray, vocab_size: int, dataset: str) -> None:

@@ -19,7 +19,9 @@ def index_bytes(lengths, code=8, itemsize=2):
     return header + b"".join(array.tobytes() for array in arrays)
 
 
-@pytest.mark.parametrize(("code", "dtype"), [(1, "u1"), (2, "i1"), (3, "<i2"), (4, "<i4"), (5, "<i8"), (8, "<u2")])
+@pytest.mark.parametrize(
+    ("code", "dtype"), [(1, "u1"), (2, "i1"), (3, "<i2"), (4, "<i4"), (5, "<i8"), (8, "<u2"), (9, "<u4"), (10, "<u8")]
+)
 @pytest.mark.parametrize("modes", [b"", b"\0\0"])
 def test_every_integer_type_is_read(tmp_path, code, dtype, modes):
     np.array([1, 2, 3, 4, 127], dtype).tofile(tmp_path / "a.v1.bin")
@@ -40,7 +42,9 @@ def test_every_integer_type_is_read(tmp_path, code, dtype, modes):
         ("idx", lambda content: b"TNTIDX\0\0" + content[8:], "a.idx is in the older TNTIDX"),
         ("idx", lambda content: b"version https://git-lfs", "a.idx is not a Megatron index"),
         ("idx", lambda content: content[:9] + b"\2" + content[10:], "version 2"),
-        ("idx", lambda content: content[:17] + b"\6" + content[18:], "dtype code 6"),
+        ("idx", lambda content: content[:17] + b"\6" + content[18:], "dtype code 6, which is for floating"),
+        ("idx", lambda content: content[:17] + b"\x0b" + content[18:], "dtype code 11, which is unknown"),
+        ("idx", lambda content: content[:26] + content[34 : 34 + 12 * 40], "fairseq's kind of index"),
         ("idx", lambda content: content[:34] + b"\xff" * 4 + content[38:], "negative length"),
     ],
 )
@@ -106,6 +110,44 @@ def test_merging_equals_preprocessing_together(preprocess, capsys):
         assert main(["data", "merge", *named, "--output-prefix", "both", "--json"]) == 0
         assert json.loads(capsys.readouterr().out)["tokenizer"] == "byte"
         assert files_of("both") == files_of("out_text_document")
+
+
+@pytest.mark.parametrize("table", [[], [0], [0, 1], [1, 2, 3], [0, 2, 1, 3], [0, 9, 3], [0, 1, 2, 3, 4], [0, -1, 3]])
+def test_merging_mends_a_table_of_documents_and_says_so(tmp_path, monkeypatch, capsys, table):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("jaxgpt.data.merge._CHUNK", 2)
+    for name, boundaries in (("odd", table), ("sound", [0, 0, 2, 3])):
+        np.arange(6, dtype="<u2").tofile(f"{name}.bin")
+        index = index_bytes([1, 2, 3])
+        content = index[:26] + struct.pack("<Q", len(boundaries)) + index[34:70] + np.array(boundaries, "<i8").tobytes()
+        Path(f"{name}.idx").write_bytes(content)
+    assert main(["data", "merge", "odd", "sound", "--output-prefix", "both"]) == 0
+    log = capsys.readouterr().err
+    assert "odd.idx does not run in order" in log
+    assert "sound" not in log
+    assert IndexedDataset("both").boundaries.tolist() == [0, 1, 2, 3, 3, 5, 6]
+    assert documents_of("both") == [[0], [1, 2], [3, 4, 5]] * 2
+
+
+def test_merging_refuses_offsets_that_disagree_with_the_lengths(tmp_path, capsys):
+    np.arange(6, dtype="<u2").tofile(tmp_path / "a.bin")
+    index = index_bytes([1, 2, 3])
+    (tmp_path / "a.idx").write_bytes(index[:54] + struct.pack("<q", 4) + index[62:])
+    assert main(["data", "merge", str(tmp_path / "a"), "--output-prefix", str(tmp_path / "out")]) == 1
+    assert "offset of sequence 1 disagrees" in capsys.readouterr().err
+    assert not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.parametrize("dtype", ["<u4", "<u8"])
+def test_fairseqs_types_train_and_merge_into_one_that_megatron_reads(tmp_path, monkeypatch, dtype):
+    monkeypatch.chdir(tmp_path)
+    for name, kind in (("wide", dtype), ("usual", "<i4")):
+        write_dataset(name, np.arange(1000).reshape(40, 25), kind)
+    assert np.array_equal(*(run_data(name).train.read(np.arange(20)) for name in ("wide", "usual")))
+    assert main(["data", "merge", "wide", "--output-prefix", "merged"]) == 0
+    assert files_of("merged") == files_of("usual")
+    write_dataset("huge", [np.array([2**31])], dtype)
+    assert main(["data", "merge", "huge", "--output-prefix", "merged"]) == 1
 
 
 def test_merging_widens_the_dtype_and_refuses_a_mix_of_tokenizers(preprocess, capsys):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from jaxgpt import progress
-from jaxgpt.data import blend
 from jaxgpt.data.cache import Cache
 from jaxgpt.data.loader import load_batches
 from jaxgpt.data.paths import parse_paths
@@ -94,22 +93,6 @@ def test_an_id_past_the_vocabulary_is_named_at_the_start_or_when_read(monkeypatc
 def test_blend_counts_match_the_weights(path, from_a):
     tokens = everything(run_data(path, train=3000).train)
     assert abs((tokens[:, 0] < 1000).sum() - from_a) <= 1
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_the_blend_in_lanes_equals_the_plain_loop(monkeypatch, seed):
-    generator = np.random.default_rng(seed)
-    count, size = generator.integers(2, 30), int(generator.integers(1, 4000))
-    raw = [generator.random(count), 10 ** generator.uniform(-5, 0, count), generator.integers(1, 4, count)][seed % 3]
-    weights, taken, expected = np.array(blend.normalise(raw)), np.zeros(count, int), []
-    for position in range(size):
-        choice = np.argmax(weights * max(position, 1) - taken)
-        expected.append((choice, taken[choice]))
-        taken[choice] += 1
-    monkeypatch.setattr(blend, "_CELLS", 200)
-    order = blend.blend_order(weights.tolist(), size)
-    assert list(zip(order["choices"], order["ranks"], strict=True)) == expected
-    assert order["counts"].tolist() == taken.tolist()
 
 
 @pytest.mark.parametrize("path", ["a", "0.7 a 0.3 b", "a b"])

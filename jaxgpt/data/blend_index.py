@@ -1,0 +1,64 @@
+"""Which dataset and sample each position of a blend holds, worked out a stretch at a time as it is read."""
+
+import contextlib
+import hashlib
+import threading
+
+import numpy as np
+
+from jaxgpt.data.blend import blend_order, taken_at
+from jaxgpt.data.cache import Cache
+from jaxgpt.errors import UserError
+
+_STRETCH = 1 << 11
+_STRETCHES_HELD = 64
+_MARK = 1 << 20  # positions between the states that the cache keeps: a multiple of _STRETCH
+_MARKS_SEARCHED = 1 << 10
+
+
+class BlendIndex:
+    """Any number of threads may read it. It has no length: a longer run only reads further."""
+
+    def __init__(self, shares: np.ndarray, cache: Cache) -> None:
+        self._shares, self._cache = shares, cache
+        self._digest = hashlib.sha256(shares.tobytes()).hexdigest()
+        self._stretches: dict[int, dict[str, np.ndarray]] = {}  # by first position, the latest used last
+        self._lock = threading.Lock()
+
+    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each position's dataset, and its sample there."""
+        choices, ranks = np.empty((2, len(positions)), np.int64)
+        offsets, order = positions % _STRETCH, np.argsort(positions)
+        starts, firsts = np.unique((positions - offsets)[order], return_index=True)
+        for start, rows in zip(starts.tolist(), np.split(order, firsts)[1:], strict=True):
+            stretch = self._stretch(start)
+            choices[rows], ranks[rows] = stretch["choices"][offsets[rows]], stretch["ranks"][offsets[rows]]
+        return choices, ranks
+
+    def _stretch(self, start: int) -> dict[str, np.ndarray]:
+        with self._lock:
+            stretch = self._stretches.pop(start, None) or blend_order(self._shares, _STRETCH, self._state(start))
+            self._stretches[start] = stretch
+            if len(self._stretches) > _STRETCHES_HELD:
+                del self._stretches[next(iter(self._stretches))]
+            return stretch
+
+    def _state(self, position: int) -> np.ndarray:
+        before = [start for start in self._stretches if start < position]
+        known = self._stretches[max(before)]["counts"] if before else np.zeros(len(self._shares), np.int64)
+        # Only a dataset that comes up less than once between marks makes a state slow to find.
+        mark = position - position % _MARK
+        if self._shares.min() * _MARK < 1 and mark >= max(known.sum(), 1):
+            known = self._state_at_mark(mark, known)
+        return taken_at(self._shares, position, known)
+
+    def _state_at_mark(self, mark: int, known: np.ndarray) -> np.ndarray:
+        """Found from the latest state that is kept, and then kept too."""
+        for earlier in range(mark, int(known.sum()), -_MARK)[:_MARKS_SEARCHED]:
+            if kept := self._cache.kept_arrays("blend", [self._digest, earlier]):
+                known = kept["taken"]
+                break
+        taken = taken_at(self._shares, mark, known)
+        with contextlib.suppress(UserError):  # it only saves time, so a full disk is no reason to stop
+            self._cache.arrays("blend", [self._digest, mark], lambda: {"taken": taken})
+        return taken
