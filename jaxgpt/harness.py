@@ -12,7 +12,7 @@ from jaxgpt.compat.models import open_to_run
 from jaxgpt.errors import UserError
 from jaxgpt.inference.generate import Generation
 from jaxgpt.inference.sampling import Sampling
-from jaxgpt.inference.score import score_continuations
+from jaxgpt.inference.score import check_batch_tokens, score_continuations
 from jaxgpt.inference.text import TextStream, as_prompt, encode
 from jaxgpt.progress import show_progress
 
@@ -47,6 +47,7 @@ class HarnessModel(TemplateLM):
         # The harness passes its own defaults for these.
         if str(batch_size) not in ("None", "1") or max_batch_size or device not in (None, "cuda:0"):
             logger.warning("--batch_size and --device have no effect: use batch_tokens=N, and JAX's own devices.")
+        check_batch_tokens(batch_tokens)
         self._model = open_to_run(str(pretrained))
         start_devices()
         self._tokenizer, self._network = self._model.prompt_tokenizer, self._model.network(tensor, precision)
@@ -74,7 +75,8 @@ class HarnessModel(TemplateLM):
         return results
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        pairs = [([self.prefix_token_id], self.tok_encode(request.args[0], False)) for request in requests]
+        start = list(self._model.start_tokens) or [self.prefix_token_id]
+        pairs = [(start, self.tok_encode(request.args[0], False)) for request in requests]
         return [log_probability for log_probability, _ in self._score(pairs)]
 
     def _score(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:

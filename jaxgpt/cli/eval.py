@@ -34,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from jaxgpt.inference.score import check_batch_tokens
+
+    check_batch_tokens(args.batch_tokens)
     if args.limit is not None and args.limit < 1:
         raise UserError(f"--limit must be 1 or more, not {args.limit}.")
     if not args.data.strip("./"):
@@ -49,7 +52,7 @@ def _lambada(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     model = model_from(args)
     tokenizer = model.tokenizer
     with running(model, args, "--batch-tokens") as network, show_progress(len(passages), "passages") as advance:
-        modes = evaluate_lambada(network, tokenizer, passages, args.batch_tokens, advance)
+        modes = evaluate_lambada(network, tokenizer, passages, args.batch_tokens, advance, model.start_tokens)
     line = "LAMBADA, {mode}: {correct:,} of {total:,} correct ({accuracy:.2%}), perplexity {perplexity:.3f}"
     return {"mode": args.mode, **modes[args.mode], "modes": modes}, line
 

@@ -26,10 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxgpt.inference.generate import Generation
+    from jaxgpt.inference.generate import Generation, check_sizes
     from jaxgpt.inference.sampling import Sampling
     from jaxgpt.inference.text import TextStream, as_prompt, encode
 
+    check_sizes(args.max_new_tokens, args.batch_size)
     texts, sampling = _prompts(args), Sampling(args.temperature, args.top_k, args.top_p, args.seed)
     model = model_from(args)
     tokenizer, stop_tokens = model.prompt_tokenizer, () if args.ignore_eod else model.stop_tokens

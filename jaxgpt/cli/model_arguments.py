@@ -24,6 +24,11 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "--model", required=True, metavar="M", help="a workdir, a checkpoint in it, a Hugging Face folder or a hub name"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--prepend-bos",
+        action=argparse.BooleanOptionalAction,
+        help="whether texts begin with the start token (default: as the model's documents did)",
+    )
     add = parser.add_argument_group("for a model that was trained on ids, with the null tokenizer").add_argument
     add("--tokenizer", metavar="T", help="the tokenizer that made its data")
     add("--tokenizer-type", choices=SETTINGS["data.tokenizer_type"].choices, help="as data.tokenizer_type")
@@ -46,6 +51,8 @@ def model_from(args: argparse.Namespace) -> "StoredModel":
     model = open_to_run(args.model)
     if args.tokenizer is not None:
         model.use_tokenizer(args.tokenizer, args.tokenizer_type or "auto", args.merge_file)
+    if args.prepend_bos is not None:
+        model.use_start_token(args.prepend_bos)
     return model
 
 

@@ -27,6 +27,8 @@ _NO_EFFECT = {
     "--legacy-tokenizer": (False, "each tokenizer type has one implementation"),
 }
 
+_MOST_WORKERS = 1024
+
 logger = logging.getLogger(__name__)
 
 
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer-type", default="auto", metavar="TYPE", help="a value of data.tokenizer_type, or Megatron's name")
     add("--merge-file", metavar="FILE", help="the merges that go with a vocab.json")
     add("--append-eod", action="store_true", help="end each document with the end-of-document token")
+    add("--prepend-bos", action="store_true", help="begin each document with the tokenizer's start token")
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="fields or columns; each gets its own dataset")
     add("--workers", type=int, metavar="N", help="cores that tokenize (default: all)")
     add(
@@ -55,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vocab-file", metavar="FILE", help="a vocab.json or a WordPiece vocab.txt")
     add("--tokenizer-model", metavar="T", help="a SentencePiece model or a Hugging Face tokenizer")
     add("--vocab-size", metavar="N", help="the number of ids of a NullTokenizer")
+    add("--null-tokenizer-eod-id", type=int, metavar="ID", help="the id that ends its documents (default: N)")
     add("--split-sentences", action="store_true", help=argparse.SUPPRESS)
     for flag, (takes_value, _) in _NO_EFFECT.items():
         add(flag, action="store" if takes_value else "store_true", help=argparse.SUPPRESS)
@@ -68,16 +72,18 @@ def run(args: argparse.Namespace) -> None:
 
     if args.split_sentences:
         raise UserError("--split-sentences prepares data for BERT, and is not built. Leave it out for a GPT.")
-    if args.workers is not None and args.workers < 1:
-        raise UserError(f"--workers must be at least 1, not {args.workers}.")
+    if args.workers is not None and not 1 <= args.workers <= _MOST_WORKERS:
+        raise UserError(f"--workers must be at least 1 and at most {_MOST_WORKERS:,}, not {args.workers}.")
     for flag, (_, reason) in _NO_EFFECT.items():
         if getattr(args, flag[2:].replace("-", "_")):
             logger.info("%s has no effect: %s.", flag, reason)
+    workers = min(args.workers or available_cores(), 4 * available_cores())  # more would only take memory
     if args.workers:
-        os.environ["RAYON_NUM_THREADS"] = str(args.workers)  # the only way to size the tokenizers library's pool
+        os.environ["RAYON_NUM_THREADS"] = str(workers)  # the only way to size the tokenizers library's pool
     local_path(args.output_prefix, "--output-prefix")
     files, keys = expand(args.input), list(dict.fromkeys(args.json_keys))
     tokenizer = _tokenizer(args)
+    start_tokens = _start_tokens(args, tokenizer)
     stem = os.path.expanduser(re.sub(r"(?i)\.(bin|idx)$", "", args.output_prefix))  # noqa: PTH111 (keeps a last slash)
     with show_tokenizing(files) as on_bytes:
         reader = DocumentReader(keys, args.skip_bad_lines, on_bytes)
@@ -86,7 +92,8 @@ def run(args: argparse.Namespace) -> None:
             [Path(f"{stem}_{key}_document") for key in keys],
             tokenizer,
             append_eod=args.append_eod,
-            workers=args.workers or available_cores(),
+            workers=workers,
+            start_tokens=start_tokens,
             source=", ".join(map(display_name, args.input[:3])) + (" and the rest" if args.input[3:] else ""),
         )
     summaries = [summarise(dataset) for dataset in datasets]
@@ -95,6 +102,19 @@ def run(args: argparse.Namespace) -> None:
     else:
         skipped = f"\n{'skipped':<11}{reader.bad_lines} bad lines" if args.skip_bad_lines else ""
         print("\n\n".join(map(as_text, summaries)) + skipped)
+
+
+def _start_tokens(args: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[int, ...]:
+    if args.prepend_bos:
+        return tokenizer.with_bos("--prepend-bos").start_tokens
+    # Megatron's class of this name adds one, whatever the SentencePiece model says.
+    if own := tokenizer.bos_tokens if args.tokenizer_type == "Llama2Tokenizer" else tokenizer.start_tokens:
+        logger.warning(
+            "This tokenizer would begin each text with the start token %s, and these documents get none. "
+            "To write it, add --prepend-bos.",
+            tokenizer.spell(own),
+        )
+    return ()
 
 
 def _tokenizer(args: argparse.Namespace) -> "Tokenizer":
@@ -127,4 +147,7 @@ def _tokenizer(args: argparse.Namespace) -> "Tokenizer":
     for flag, value in given.items():
         if value:
             logger.info("%s has no effect: the tokenizer is %s, from %s.", flag, name, chosen)
-    return load_tokenizer(name, kind, merge_file, args.parse_special_tokens)
+    eod = args.null_tokenizer_eod_id if kind == "null" else None
+    if eod != args.null_tokenizer_eod_id:
+        logger.info("--null-tokenizer-eod-id has no effect: the tokenizer is %s, and not a NullTokenizer.", name)
+    return load_tokenizer(name, kind, merge_file, args.parse_special_tokens, eod)

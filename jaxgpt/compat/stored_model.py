@@ -2,12 +2,15 @@
 
 import abc
 import functools
+import logging
 from typing import Any
 
 from jaxgpt.config import ModelConfig
 from jaxgpt.data.tokenizer import Tokenizer, load_tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network
+
+logger = logging.getLogger(__name__)
 
 
 class StoredModel(abc.ABC):
@@ -34,14 +37,24 @@ class StoredModel(abc.ABC):
         """For a model that was trained on ids alone. Call it before anything else asks for the tokenizer."""
         load = functools.partial(load_tokenizer, name, kind, merge_file)
         given, own = load(), self.tokenizer
-        if own.kind != "null" and own.fingerprint != given.fingerprint:
+        if own.kind != "null" and not given.serves_for(own):
             raise UserError(f"{self.name} has its own tokenizer ({own.name}), and {name} differs. Leave it out.")
         if given.vocab_size > self.config.vocab_size:
             raise UserError(
                 f"The tokenizer {name} has {given.vocab_size} ids, and the model only {self.config.vocab_size}. "
                 "Give the one that its data was made with."
             )
-        self.tokenizer, self._load_tokenizer = given, load
+        self.tokenizer, self._load_tokenizer = given.starting_with(own.start_tokens), load
+        if own.kind == "null" and given.start_tokens and not own.start_tokens:
+            logger.info("No start token is added. If the model's documents began with one, give --prepend-bos.")
+
+    def use_start_token(self, is_wanted: bool) -> None:
+        """For a model whose files are wrong about its documents' start token, or don't say."""
+        self.tokenizer = self.tokenizer.with_bos("--prepend-bos") if is_wanted else self.tokenizer.starting_with(())
+
+    def tokenizer_for_training(self) -> Tokenizer:
+        """With all that a run which starts from this model hands on to its own checkpoints."""
+        return self.tokenizer
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -50,13 +63,14 @@ class StoredModel(abc.ABC):
     @functools.cached_property
     def prompt_tokenizer(self) -> Tokenizer:
         """In a prompt, unlike in data, a special token's spelling stands for the token."""
-        return self._load_tokenizer(parse_special=True)
+        splits = self.tokenizer.settings.get("split_special_tokens")
+        return self._load_tokenizer(parse_special=not splits)
 
-    @functools.cached_property
+    @property
     def start_tokens(self) -> tuple[int, ...]:
-        """What the model expects before a prompt. Training here adds nothing."""
-        return ()
+        """What the model's documents begin with, and so its prompts."""
+        return self.tokenizer.start_tokens
 
     @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
-        return () if self.tokenizer.eod is None else (self.tokenizer.eod,)
+        return tuple(token for token in (self.tokenizer.eod, *self.tokenizer.stop_tokens) if token is not None)

@@ -32,12 +32,12 @@ class DataConfig:
         None,
         "The id that ends a document. Unset: the tokenizer's own. The `null` tokenizer of N ids then adds one, N.",
         least=0,
-        most=2**31 - 2,
+        most=999_999_999,
     )
     prepend_bos: bool | None = setting(
         None,
-        "Whether documents begin with the tokenizer's start token. Unset: as the model that the run starts from, "
-        "or else as the datasets' records say.",
+        "Whether documents begin with the tokenizer's start token. Unset: as in the checkpoint that is resumed, or "
+        "else the indexed training data, or else the model of `checkpoint.init_from`; otherwise not.",
     )
     cache_dir: str | None = setting(None, "Where indexes and tokenized text are kept. Unset: the user's cache folder.")
     allow_new_order: bool = setting(

@@ -47,6 +47,7 @@ def write_datasets(
     append_eod: bool,
     workers: int,
     source: str,
+    start_tokens: tuple[int, ...] = (),
 ) -> list[IndexedDataset]:
     """Tokenize each document into the dataset for its key. `source` names the input in errors."""
     if append_eod and tokenizer.eod is None:
@@ -57,7 +58,7 @@ def write_datasets(
     eod = tokenizer.eod if append_eod else None
     with contextlib.ExitStack() as stack:
         dtype = token_dtype(tokenizer.vocab_size)
-        outputs = [_Output(stack.enter_context(IndexedWriter(prefix, dtype)), eod) for prefix in prefixes]
+        outputs = [_Output(stack.enter_context(IndexedWriter(prefix, dtype)), start_tokens, eod) for prefix in prefixes]
         pool = ThreadPoolExecutor(workers)
         stack.callback(pool.shutdown, cancel_futures=True)
         pieces = (piece for document in documents for piece in _pieces(document, tokenizer))
@@ -68,19 +69,23 @@ def write_datasets(
             raise UserError(f"There are no tokens in {source}: no documents, or only empty ones. Check the input.")
         datasets = [output.writer.commit() for output in outputs]
     for dataset in datasets:
-        write_record(dataset, Record(tokenizer.name, tokenizer.kind, tokenizer.fingerprint, tokenizer.vocab_size, eod))
+        write_record(dataset, Record.of(tokenizer, eod, start_tokens))
     return datasets
 
 
 class _Output:
-    def __init__(self, writer: IndexedWriter, eod: int | None) -> None:
+    def __init__(self, writer: IndexedWriter, start_tokens: tuple[int, ...], eod: int | None) -> None:
         self.writer = writer
+        self._beginning = np.array(start_tokens, writer.dtype)
         self._ending = np.array([] if eod is None else [eod], writer.dtype)
         self._length = 0  # of the document that is not yet finished
 
     def add(self, batch: list[tuple[_Piece, np.ndarray]]) -> None:
         tokens, lengths = [], []
         for piece, ids in batch:
+            if len(self._beginning) and not self._length and len(ids) > piece.context_tokens:
+                tokens.append(self._beginning)
+                self._length = len(self._beginning)
             tokens.append(ids[piece.context_tokens :])
             self._length += len(tokens[-1])
             if piece.is_last:

@@ -3,9 +3,12 @@
 import dataclasses
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from jaxgpt.data.indexed import IndexedDataset
+from jaxgpt.data.tokenizer import Tokenizer
+from jaxgpt.errors import UserError
 from jaxgpt.json_files import check_format, read_stored_object
 
 RECORD_FORMAT = 1
@@ -19,9 +22,30 @@ class Record:
     tokenizer: str
     tokenizer_kind: str
     tokenizer_fingerprint: str
+    """Of the vocabulary."""
     vocab_size: int
     appended_eod: int | None
     """The token that was put after each document, if any."""
+    prepended_bos: tuple[int, ...] = ()
+    """The tokens that were put before each document."""
+    full_fingerprint: str | None = None
+    """Of all that decides the ids. Version 0.1.0 wrote none."""
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, appended_eod: int | None, prepended_bos: tuple[int, ...]) -> "Record":
+        identity = tokenizer.name, tokenizer.kind, tokenizer.vocabulary_fingerprint, tokenizer.vocab_size
+        return cls(*identity, appended_eod, prepended_bos, tokenizer.fingerprint)
+
+    def matches(self, tokenizer: Tokenizer) -> bool:
+        if self.full_fingerprint:
+            return self.full_fingerprint == tokenizer.fingerprint
+        return self.tokenizer_fingerprint == tokenizer.vocabulary_fingerprint or self.predates_settings_of(tokenizer)
+
+    def predates_settings_of(self, tokenizer: Tokenizer) -> bool:
+        """Whether version 0.1.0 made the dataset from this tokenizer's main file, and other files change its ids."""
+        if self.full_fingerprint or self.tokenizer_fingerprint == tokenizer.vocabulary_fingerprint:
+            return False
+        return self.tokenizer_fingerprint in tokenizer.main_file()
 
 
 def record_path(dataset: IndexedDataset) -> Path:
@@ -39,9 +63,36 @@ def read_record(dataset: IndexedDataset) -> Record | None:
     path = record_path(dataset)
     if not path.is_file():
         return None
-    content, fields = read_stored_object(path), [field.name for field in dataclasses.fields(Record)]
-    check_format(content, RECORD_FORMAT, path, ("format", "dataset_fingerprint", *fields))
+    content, fields = read_stored_object(path), dataclasses.fields(Record)
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    check_format(content, RECORD_FORMAT, path, ("format", "dataset_fingerprint", *required))
     if content["dataset_fingerprint"] != dataset.fingerprint:
         logger.warning("%s has changed since %s was written, so its tokenizer is unknown.", dataset.prefix, path.name)
         return None
-    return Record(**{field: content[field] for field in fields})
+    stated = {field.name: content[field.name] for field in fields if field.name in content}
+    return Record(**stated | {"prepended_bos": tuple(content.get("prepended_bos") or ())})
+
+
+def merged_record(records: Mapping[str, Record | None]) -> Record | None:
+    """The record of these datasets, by prefix, as one."""
+    known = {prefix: record for prefix, record in records.items() if record}
+    if not known:
+        return None
+    first = next((prefix for prefix, record in known.items() if record.full_fingerprint), next(iter(known)))
+    common = known[first]
+    for prefix, record in known.items():
+        same_rules = record.full_fingerprint in (None, common.full_fingerprint)
+        if record.tokenizer_fingerprint != common.tokenizer_fingerprint or not same_rules:
+            raise UserError(
+                f"{first} was made with the tokenizer {common.tokenizer}, and {prefix} with a different one, "
+                f"{record.tokenizer}. Preprocess them with the same tokenizer."
+            )
+    if unknown := [prefix for prefix in records if prefix not in known]:
+        logger.warning("%s has no record of its tokenizer, and is taken to share %s.", unknown[0], common.tokenizer)
+    if len({record.appended_eod for record in known.values()}) > 1:
+        logger.warning("These datasets do not all end their documents with the same token, or with one at all.")
+        common = dataclasses.replace(common, appended_eod=None)
+    if len({record.prepended_bos for record in known.values()}) > 1:
+        logger.warning("Only some of these datasets begin their documents with a start token (--prepend-bos).")
+        common = dataclasses.replace(common, prepended_bos=())
+    return common

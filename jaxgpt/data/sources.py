@@ -1,5 +1,6 @@
 """From a name in `data.path` to a checked dataset, tokenizing it first if it is text."""
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -10,9 +11,12 @@ import resource
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from jaxgpt.config import DataConfig
 from jaxgpt.data.builtin import python_passages, write_mock
 from jaxgpt.data.cache import Cache
+from jaxgpt.data.document_ends import last_tokens, start_tokens_in
 from jaxgpt.data.documents import Document, DocumentReader, format_of
 from jaxgpt.data.indexed import IndexedDataset, as_prefix
 from jaxgpt.data.preprocess import available_cores, write_datasets
@@ -26,6 +30,8 @@ _TEXT_DOCUMENTS = 1000
 _MANY_DATASETS = 20
 _FULLY_CHECKED_TOKENS = 1 << 24
 _CHECKED_TOKENS = 1 << 19  # of a larger dataset
+_BRIEFLY_CHECKED_TOKENS = 1 << 15  # of each one past the first many
+_WARNINGS_OF_A_KIND = 3
 
 _OnBytes = Callable[[int], None]
 
@@ -40,6 +46,7 @@ class Sources:
         self._data, self._vocab_size = data, vocab_size
         self._uses_eod = data.eod_mask_loss or data.reset_attention_mask or data.reset_position_ids
         self._opened: dict[str, IndexedDataset] = {}
+        self._warnings: collections.Counter[str] = collections.Counter()
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -67,9 +74,9 @@ class Sources:
             return self._tokenized(name, [digest], lambda _: (Document((text,), name) for text in passages), True)
         if name.startswith("builtin:"):
             raise UserError(f"There is no {name}. The built-in data is builtin:python and builtin:mock.")
-        path = as_prefix(name)
-        if Path(f"{path}.idx").is_file() or path != Path(name).expanduser() or not path.exists():
+        if is_indexed(name):
             return IndexedDataset(name)
+        path = as_prefix(name)
         if not path.is_file():
             raise UserError(f"{name} is a folder or a pipe. Give a dataset's prefix, a file, or a glob of them.")
         with path.open("rb") as file:
@@ -84,49 +91,120 @@ class Sources:
     ) -> IndexedDataset:
         tokenizer = self.tokenizer
         append_eod = append_eod and tokenizer.eod is not None
+        start = tokenizer.with_bos("data.prepend_bos").start_tokens if self._data.prepend_bos else ()
 
         def build(folder: Path) -> None:
             logger.info("Tokenizing %s, once, into %s.", name, self.cache.folder)
             prefixes, workers = [folder / "data"], available_cores()
             with show_tokenizing([str(Path(name).expanduser())]) as on_bytes:
-                read = documents(on_bytes)
-                write_datasets(read, prefixes, tokenizer, append_eod=append_eod, workers=workers, source=name)
+                write_datasets(
+                    documents(on_bytes),
+                    prefixes,
+                    tokenizer,
+                    append_eod=append_eod,
+                    workers=workers,
+                    source=name,
+                    start_tokens=start,
+                )
 
         definition = hashlib.sha256(b"".join(tokenizer.files().values())).hexdigest()
-        return self.cache.entry("tokens", [key, tokenizer.fingerprint, definition, tokenizer.eod], build, _load)
+        settings = [key, tokenizer.vocabulary_fingerprint, definition, tokenizer.eod, *start]
+        return self.cache.entry("tokens", settings, build, _load)
 
     def _check(self, name: str, dataset: IndexedDataset) -> None:
         """Catch a wrong tokenizer now. Every sample is checked again as it is read."""
-        record = read_record(dataset)
-        if record and not self._agrees_with(record):
-            raise UserError(
-                f"{name} was made with the tokenizer {record.tokenizer} ({record.tokenizer_kind}, {record.vocab_size} "
-                f"ids), and this run's differs: {self.tokenizer.name} ({self.tokenizer.vocab_size} ids). Set "
-                f"data.tokenizer to the former, or preprocess again. If their ids agree, delete {record_path(dataset)}."
-            )
-        head = dataset.stretch(0, dataset.tokens if dataset.tokens <= _FULLY_CHECKED_TOKENS else _CHECKED_TOKENS)
+        record = read_record(dataset) if is_indexed(name) else None
+        if record:
+            self._check_record(name, dataset, record)
+        checked = dataset.tokens if dataset.tokens <= _FULLY_CHECKED_TOKENS else _CHECKED_TOKENS
+        head = dataset.stretch(0, checked if len(self._opened) <= _MANY_DATASETS else _BRIEFLY_CHECKED_TOKENS)
         check_ids(head, self.vocab_size, name)
-        if not self._uses_eod or name == "builtin:mock":
+        if name == "builtin:mock" or not len(head):
             return
-        eod = self.tokenizer.eod
-        if head.max(initial=0) >= self.tokenizer.vocab_size:
+        if head.max() >= self.tokenizer.vocab_size:
+            if not self._uses_eod:
+                return  # the tokenizer is only a default, and says nothing of this dataset
             raise UserError(
                 f"{name} holds ids up to {head.max()}, so the tokenizer {self.tokenizer.name} did not make it, and "
                 "the end-of-document settings would act on the wrong token. Set data.tokenizer to the dataset's."
             )
-        if eod is not None and not (head == eod).any():
-            logger.warning(
-                "The end-of-document token %d is not among the first %s tokens of %s, so the end-of-document settings "
-                "may have nothing to act on. `jaxgpt preprocess --append-eod` adds it.",
-                *(eod, f"{len(head):,}", name),
+        if is_indexed(name):
+            self._check_start(name, dataset, record)
+        if is_indexed(name) or self._uses_eod:
+            self._check_end(name, dataset, record, head)
+
+    def _check_record(self, name: str, dataset: IndexedDataset, record: Record) -> None:
+        tokenizer = self.tokenizer
+        # The null tokenizer says nothing of what ids mean.
+        is_null = "null" in (record.tokenizer_kind, tokenizer.kind)
+        if not (record.vocab_size <= tokenizer.vocab_size if is_null else record.matches(tokenizer)):
+            raise UserError(
+                f"{name} was made with the tokenizer {record.tokenizer} ({record.tokenizer_kind}, {record.vocab_size} "
+                f"ids), and this run's differs: {tokenizer.name} ({tokenizer.vocab_size} ids). Set "
+                f"data.tokenizer to the former, or preprocess again. If their ids agree, delete {record_path(dataset)}."
+            )
+        if is_null and self._uses_eod and record.appended_eod not in (None, tokenizer.eod):
+            raise UserError(
+                f"{name} was made with the tokenizer {record.tokenizer} and ends its documents with "
+                f"{record.appended_eod}, and this run's end-of-document token differs: {tokenizer.eod}. "
+                f"Set data.eod_id={record.appended_eod}."
+            )
+        if record.predates_settings_of(tokenizer):
+            self._warn(
+                "%s was made by an earlier jaxgpt, which read the tokenizer %s without its added tokens and settings. "
+                "To apply them, preprocess it again.",
+                *(name, record.tokenizer),
             )
 
-    def _agrees_with(self, record: Record) -> bool:
-        if "null" not in (record.tokenizer_kind, self.tokenizer.kind):
-            return record.tokenizer_fingerprint == self.tokenizer.fingerprint
-        # The null tokenizer says nothing of what ids mean.
-        same_end = not self._uses_eod or record.appended_eod in (None, self.tokenizer.eod)
-        return same_end and record.vocab_size <= self.tokenizer.vocab_size
+    def _check_start(self, name: str, dataset: IndexedDataset, record: Record | None) -> None:
+        found = start_tokens_in(dataset, record, self.tokenizer)
+        if found and not self._data.prepend_bos:
+            self._warn(
+                "The documents of %s begin with the start token %s, and this run's model is recorded as having none, "
+                "so its prompts and its export will lack it. Set data.prepend_bos=true, or preprocess all of the "
+                "data alike.",
+                *(name, self.tokenizer.spell(found)),
+            )
+        elif found == () and self._data.prepend_bos:
+            self._warn(
+                "The documents of %s have no start token, and this run's model is recorded as having one, so its "
+                "prompts and its export will add it. Preprocess with --prepend-bos, or set data.prepend_bos=false.",
+                name,
+            )
+
+    def _check_end(self, name: str, dataset: IndexedDataset, record: Record | None, head: np.ndarray) -> None:
+        eod, appended = self.tokenizer.eod, record.appended_eod if record else None
+        if eod is None or appended == eod or (appended is None and eod in head):
+            return
+        if eod in (ends := last_tokens(dataset)):
+            return
+        fix = "`jaxgpt preprocess --append-eod` adds it."
+        if appended is not None or (not record and len(ends) > 1 and len(set(ends)) == 1):
+            flag = f" (--null-tokenizer-eod-id {ends[0]} in Megatron's flags)" * (self.tokenizer.kind == "null")
+            fix = f"Its documents end with {ends[0]}. If that is their end token, set data.eod_id={ends[0]}{flag}."
+        self._warn(
+            "The end-of-document token %d %s, so %sthe model will not learn to end a text with it. %s",
+            eod,
+            f"ends no document of {name}"
+            if appended is not None
+            else f"never occurs in the {len(head):,} tokens of {name} that were checked",
+            "the end-of-document settings may have nothing to act on, and " * self._uses_eod,
+            fix,
+        )
+
+    def _warn(self, message: str, *values: object) -> None:
+        """A blend may have a thousand datasets with one fault."""
+        self._warnings[message] += 1
+        if self._warnings[message] <= _WARNINGS_OF_A_KIND:
+            is_last = self._warnings[message] == _WARNINGS_OF_A_KIND
+            logger.warning(message + " No more datasets are named for this." * is_last, *values)
+
+
+def is_indexed(name: str) -> bool:
+    """Whether a name in `data.path` stands for an indexed dataset, rather than for text or built-in data."""
+    path = as_prefix(name)
+    names_index = Path(f"{path}.idx").is_file() or path != Path(name).expanduser() or not path.exists()
+    return names_index and not name.startswith("builtin:")
 
 
 def _allow_more_open_files() -> None:

@@ -31,6 +31,7 @@ def summarise(dataset: IndexedDataset) -> dict[str, Any]:
         "tokenizer": record.tokenizer if record else None,
         "vocab_size": record.vocab_size if record else None,
         "appended_eod": record.appended_eod if record else None,
+        "prepended_bos": list(record.prepended_bos) if record else None,
     }
 
 
@@ -44,4 +45,6 @@ def as_text(summary: dict[str, Any]) -> str:
     if summary["tokenizer"]:
         ending = "no end token" if summary["appended_eod"] is None else f"end token {summary['appended_eod']}"
         rows["tokenizer"] = f"{summary['tokenizer']} ({summary['vocab_size']} ids), {ending} appended"
+        if summary["prepended_bos"]:
+            rows["tokenizer"] += f", start token {' '.join(map(str, summary['prepended_bos']))} prepended"
     return "\n".join(f"{name:<11}{value}" for name, value in rows.items())

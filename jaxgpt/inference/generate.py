@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
+from numbers import Integral
 
 import jax
 import numpy as np
@@ -17,6 +18,17 @@ from jaxgpt.parallel.stack import Tree
 logger = logging.getLogger(__name__)
 
 ROWS_PER_REPLICA = 16
+MOST_NEW_TOKENS = 1 << 24
+LARGEST_BATCH = 1 << 20
+
+
+def check_sizes(max_new_tokens: int, batch_size: int | None) -> None:
+    if not isinstance(max_new_tokens, Integral) or not 0 <= max_new_tokens <= MOST_NEW_TOKENS:
+        raise UserError(
+            f"The number of new tokens must be 0 or more, and at most {MOST_NEW_TOKENS:,}, not {max_new_tokens!r}."
+        )
+    if batch_size is not None and not 1 <= batch_size <= LARGEST_BATCH:
+        raise UserError(f"The batch size must be 1 or more, and at most {LARGEST_BATCH:,}, not {batch_size}.")
 
 
 class Generation:
@@ -35,10 +47,7 @@ class Generation:
         stop_tokens: Collection[int] = (),
         batch_size: int | None = None,
     ) -> None:
-        if max_new_tokens < 0:
-            raise UserError(f"The number of new tokens must be 0 or more, not {max_new_tokens}.")
-        if batch_size is not None and batch_size < 1:
-            raise UserError(f"The batch size must be 1 or more, not {batch_size}.")
+        check_sizes(max_new_tokens, batch_size)
         for prompt in prompts:
             if not len(prompt):
                 raise UserError("A prompt is empty, and the tokenizer has no end-of-document token to start from.")
@@ -99,9 +108,9 @@ class Generation:
 
 
 def sample_text(model: ModelConfig, weights: Tree, tokenizer: Tokenizer, tokens: int, seed: int) -> str:
-    """Text from the start of a line, on one device, to show what a run has learnt."""
+    """Text from the start of a document or a line, on one device, to show what a run has learnt."""
     network = Network(model, jax.device_get(weights), devices=jax.local_devices()[:1])
     # A run on plain text has never seen an end-of-document token, but every run has seen a new line.
-    prompt = tokenizer.encode("\n") or [tokenizer.eod or 0]
+    prompt = list(tokenizer.start_tokens) or tokenizer.encode("\n") or [tokenizer.eod or 0]
     generation = Generation(network, [prompt], tokens, Sampling(temperature=0.8, top_k=40, seed=seed))
     return tokenizer.decode([token for _, token in generation])

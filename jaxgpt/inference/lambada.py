@@ -33,6 +33,7 @@ def evaluate_lambada(
     passages: Sequence[str],
     batch_tokens: int | None = None,
     advance: Callable[[float], object] = lambda _: None,
+    start_tokens: Sequence[int] = (),
 ) -> dict[str, dict[str, Any]]:
     """The results of both modes, which nearly always read the same tokens and so share one pass."""
     pairs = [split_pair(tokenizer, text[: text.rindex(" ")], text[text.rindex(" ") :]) for text in passages]
@@ -43,6 +44,7 @@ def evaluate_lambada(
         is_same = whole == pairs[number][0] + pairs[number][1]
         last_token_pairs.append(number if is_same else len(pairs))
         pairs += [] if is_same else [(whole[:-1], whole[-1:])]
+    pairs = [([*start_tokens, *context], word) for context, word in pairs]
     scores = score_continuations(network, pairs, batch_tokens, lambda done: advance(done * len(passages) / len(pairs)))
     last_tokens = [Scores(*(part[-1:] for part in scores[number])) for number in last_token_pairs]
     return {"strict": _summary(scores[: len(passages)]), "last-token": _summary(last_tokens)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgpt.data.document_ends import start_tokens_in
 from jaxgpt.data.documents import DocumentReader, expand, format_of
 from jaxgpt.data.indexed import IndexedDataset, as_prefix
 from jaxgpt.data.preprocess import available_cores, write_datasets
@@ -19,19 +21,30 @@ from jaxgpt.inference.network import Network
 from jaxgpt.inference.score import Request, score, windows
 from jaxgpt.progress import show_tokenizing
 
+logger = logging.getLogger(__name__)
+
 _WINDOWS_AT_ONCE = 1024
 
 
 @contextlib.contextmanager
 def open_tokens(path: str, tokenizer: Tokenizer, key: str = "text") -> Iterator[IndexedDataset]:
-    """An indexed dataset as it is, a text file as one document, or JSON Lines with an end token after each line."""
+    """An indexed dataset as it is, a text file as one document, or JSON Lines with an end token after each line.
+
+    Text begins with the model's start token, if it has one.
+    """
     prefix = as_prefix(path)
     if Path(f"{prefix}.idx").is_file() or prefix != Path(path).expanduser():
         dataset = IndexedDataset(prefix)
-        if (record := read_record(dataset)) and record.tokenizer_fingerprint != tokenizer.fingerprint:
+        if (record := read_record(dataset)) and not record.matches(tokenizer):
             raise UserError(
                 f"{path} was made with the tokenizer {record.tokenizer}, and the model's differs ({tokenizer.name}). "
                 f"Give the text itself, or preprocess it again. If their ids agree, delete {record_path(dataset)}."
+            )
+        if start_tokens_in(dataset, record, tokenizer) not in (None, tokenizer.start_tokens):
+            had, have = ("with", "without") if tokenizer.start_tokens else ("without", "with")
+            logger.warning(
+                "The model was trained %s a start token, and %s was made %s one (--prepend-bos). It is scored as is.",
+                *(had, path, have),
             )
         yield dataset
         return
@@ -42,7 +55,13 @@ def open_tokens(path: str, tokenizer: Tokenizer, key: str = "text") -> Iterator[
             reader, prefixes = DocumentReader([key], on_bytes=on_bytes), [Path(folder, "data")]
             documents = (document for file in files for document in reader.read(file))
             write_datasets(
-                documents, prefixes, tokenizer, append_eod=append_eod, workers=available_cores(), source=path
+                documents,
+                prefixes,
+                tokenizer,
+                append_eod=append_eod,
+                workers=available_cores(),
+                source=path,
+                start_tokens=tokenizer.start_tokens,
             )
         yield IndexedDataset(Path(folder, "data"))
 

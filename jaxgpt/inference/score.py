@@ -8,6 +8,7 @@ where a token is scored.
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from jaxgpt.parallel import sbp
 from jaxgpt.parallel.stack import Tree
 
 SHORTEST_ROW = 256
+MOST_BATCH_TOKENS = 1 << 24
 _UNSCORED = -1
 
 
@@ -85,6 +87,11 @@ def score_continuations(
     return [Scores(*map(np.concatenate, zip(*part, strict=True))) for part in parts]
 
 
+def check_batch_tokens(tokens: int | None) -> None:
+    if tokens is not None and not (isinstance(tokens, Integral) and 1 <= tokens <= MOST_BATCH_TOKENS):
+        raise UserError(f"The tokens in a batch must be 1 or more, and at most {MOST_BATCH_TOKENS:,}, not {tokens!r}.")
+
+
 def score(
     network: Network,
     requests: Sequence[Request],
@@ -92,8 +99,7 @@ def score(
     advance: Callable[[int], object] = lambda _: None,
 ) -> list[Scores]:
     """`batch_tokens` is what one replica reads at once. `advance` is told how many more requests are done."""
-    if batch_tokens is not None and batch_tokens < 1:
-        raise UserError(f"The tokens in a batch must be 1 or more, not {batch_tokens}.")
+    check_batch_tokens(batch_tokens)
     groups = defaultdict(list)
     for number, request in enumerate(requests):
         network.check_ids(request.tokens)

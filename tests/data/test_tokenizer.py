@@ -132,7 +132,7 @@ def test_mistakes_are_named(tokenizer_files, tmp_path):
     (tmp_path / "junk.model").write_text("junk")
     (tmp_path / "empty").mkdir()
     load_tokenizer("byte").save(tmp_path / "newer")
-    (tmp_path / "newer/jaxgpt_tokenizer.json").write_text('{"format": 2}')
+    (tmp_path / "newer/jaxgpt_tokenizer.json").write_text('{"format": 3}')
     for arguments, message in [
         ([tmp_path / "absent.json"], "no tokenizer file"),
         ([tmp_path / "empty"], "holds no tokenizer"),
@@ -142,7 +142,7 @@ def test_mistakes_are_named(tokenizer_files, tmp_path):
         ([tokenizer_files / "vocab.txt"], "wordpiece_lower or wordpiece_cased"),
         ([tokenizer_files / "bpe.json", "auto", "merges.txt"], "goes with a vocab.json"),
         (["byte", "null"], "number of ids"),
-        ([tmp_path / "newer"], "format 2.*Upgrade"),
+        ([tmp_path / "newer"], "format 3.*Upgrade"),
     ]:
         with pytest.raises(UserError, match=message):
             load_tokenizer(*arguments)

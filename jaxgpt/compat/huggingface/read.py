@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
 import re
 from typing import Any
@@ -14,6 +13,7 @@ from jaxgpt.compat.huggingface.files import CONFIG, PRECISIONS, Repository, Tens
 from jaxgpt.compat.huggingface.settings import read_settings
 from jaxgpt.compat.huggingface.tensors import Parameter, parameters
 from jaxgpt.compat.stored_model import StoredModel
+from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.json_files import naming, read_json_object
 from jaxgpt.lazy_arrays import LazyArray
@@ -54,22 +54,18 @@ class HuggingFaceModel(StoredModel):
             abstract,
         )
 
-    @functools.cached_property
-    def start_tokens(self) -> tuple[int, ...]:
-        if (backend := self.tokenizer.backend) is not None:  # it knows best: bos_token_id is often unset or stale
-            encoding = backend.encode("a")
-            added = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
-            return tuple(token for token, _ in itertools.takewhile(lambda pair: pair[1], added))
-        start = self._settings.get("bos_token_id") if self.tokenizer.kind == "sentencepiece" else None
-        if isinstance(start, int) and self._optional("tokenizer_config.json").get("add_bos_token", True):
-            return (start,)
-        return ()
+    def tokenizer_for_training(self) -> Tokenizer:
+        # Stop tokens that lack the tokenizer's own are most likely a config's stale default.
+        stated = self._stated_stops()
+        return self.tokenizer.stopping_at(stated) if self.tokenizer.eod in stated else self.tokenizer
 
     @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(token for token in (self.tokenizer.eod, *self._stated_stops()) if token is not None))
+
+    def _stated_stops(self) -> list[int]:
         stated = self._optional("generation_config.json").get("eos_token_id", self._settings.get("eos_token_id"))
-        tokens = [self.tokenizer.eod, *(stated if isinstance(stated, list) else [stated])]
-        return tuple(dict.fromkeys(token for token in tokens if isinstance(token, int)))
+        return [token for token in (stated if isinstance(stated, list) else [stated]) if isinstance(token, int)]
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json_object(file) if (file := self._repository.find(name, optional=True)) else {}

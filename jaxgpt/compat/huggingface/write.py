@@ -18,7 +18,7 @@ from jaxgpt.compat.huggingface.families import LLAMA, Family
 from jaxgpt.compat.huggingface.files import CONFIG, INDEX, NUMPY_TYPES, WEIGHTS
 from jaxgpt.compat.huggingface.settings import family_of, write_settings
 from jaxgpt.compat.huggingface.tensors import parameters
-from jaxgpt.compat.huggingface.tokenizer_files import tokenizer_files
+from jaxgpt.compat.huggingface.tokenizer_files import needs_description, special_token_ids, tokenizer_files
 from jaxgpt.compat.stored_model import StoredModel
 from jaxgpt.config import ModelConfig
 from jaxgpt.errors import UserError
@@ -43,10 +43,10 @@ def export_model(model: StoredModel, output: Path, precision: str | None, shard_
         shutil.rmtree(abandoned, ignore_errors=True)
     partial = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=output))
     try:
+        if needs_description(model.tokenizer):
+            model.tokenizer.save(partial)
         for name, content in files.items():
             (partial / name).write_bytes(content)
-        if model.tokenizer.kind == "null":  # its tokenizer.json has no end of document, and would pass for a real one
-            model.tokenizer.save(partial)
         _write_shards(_tensors(model, family, written, precision, count), partial, shard_bytes)
         # config.json comes last, so that a folder which has it is whole.
         for file in sorted(partial.iterdir(), key=lambda file: file.name == CONFIG):
@@ -74,10 +74,8 @@ def _as_written(family: Family, model: ModelConfig) -> ModelConfig:
 
 def _small_files(model: StoredModel, family: Family, written: ModelConfig, precision: str) -> dict[str, bytes]:
     stops = list(model.stop_tokens)
-    tokens = {
-        "bos_token_id": next(iter(model.start_tokens), model.tokenizer.eod),
-        "eos_token_id": stops if len(stops) > 1 else next(iter(stops), None),
-    }
+    tokens = special_token_ids(model.tokenizer, written.vocab_size)
+    tokens["eos_token_id"] = stops if len(stops) > 1 else next(iter(stops), None)
     dtype = np.dtype(NUMPY_TYPES[precision]).name
     settings = write_settings(family, written) | tokens | {"dtype": dtype, "torch_dtype": dtype}
     files = tokenizer_files(model.tokenizer, model.start_tokens, written.max_position_embeddings)
