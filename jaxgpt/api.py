@@ -1,5 +1,6 @@
 """The public Python API. Later releases keep these names and signatures; every other module may change."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class Model:
 
     def encode(self, text: str) -> list[int]:
         """Adds no token."""
-        return encode(self._tokenizer, text)
+        return encode(self._tokenizer, text, longest=math.inf)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)
@@ -84,7 +85,7 @@ class Model:
         seed: int = 0,
     ) -> list[str]:
         """Each prompt's continuation, up to the end of a document. Temperature 0 is greedy."""
-        tokens = [self._as_prompt(self.encode(prompt)) for prompt in _listed(prompts, "prompts")]
+        tokens = [self._as_prompt(encode(self._tokenizer, prompt)) for prompt in _listed(prompts, "prompts")]
         sampling = Sampling(temperature, top_k, top_p, seed)
         streams = [TextStream(self._tokenizer, prompt) for prompt in tokens]
         for number, token in Generation(self._network, tokens, max_new_tokens, sampling, self._stop_tokens):

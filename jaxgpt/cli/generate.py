@@ -9,6 +9,9 @@ from jaxgpt.cli.model_arguments import add_running_model, model_from, running
 from jaxgpt.errors import UserError
 from jaxgpt.terminal import printable
 
+_MOST_PROMPTS = 1 << 20
+_MOST_CHARACTERS = 1 << 26
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_running_model(parser)
@@ -58,7 +61,21 @@ def _prompts(args: argparse.Namespace) -> list[str]:
 
     files = [] if args.prompt_file is None else expand([args.prompt_file])
     documents = (document for file in files for document in DocumentReader([args.json_key]).read(file))
-    if not (texts := args.prompt + ["".join(document.blocks) for document in documents]):
+    texts, characters = list(args.prompt), 0
+    for document in documents:
+        blocks = []
+        for block in document.blocks:
+            blocks.append(block)
+            characters += len(block)
+            if characters > _MOST_CHARACTERS:
+                break
+        texts.append("".join(blocks))
+        if characters > _MOST_CHARACTERS or len(texts) > _MOST_PROMPTS:
+            raise UserError(
+                f"{args.prompt_file} has over {_MOST_PROMPTS:,} prompts or {_MOST_CHARACTERS:,} characters. "
+                "Give it in parts."
+            )
+    if not texts:
         raise UserError('There is no prompt. Give --prompt TEXT or --prompt-file FILE; --prompt "" starts a document.')
     return texts
 

@@ -70,7 +70,8 @@ def read_record(dataset: IndexedDataset) -> Record | None:
         logger.warning("%s has changed since %s was written, so its tokenizer is unknown.", dataset.prefix, path.name)
         return None
     stated = {field.name: content[field.name] for field in fields if field.name in content}
-    return Record(**stated | {"prepended_bos": tuple(content.get("prepended_bos") or ())})
+    stated["prepended_bos"] = tuple(content.get("prepended_bos") or ())
+    return Record(**stated)
 
 
 def merged_record(records: Mapping[str, Record | None]) -> Record | None:

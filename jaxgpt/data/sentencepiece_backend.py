@@ -10,7 +10,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 """What SentencePiece writes for a space."""
 
-_PRIVATE_USE = 0x10F000
+_PRIVATE_USE = 0x108000
 
 
 def read_proto(model: bytes) -> Any:
@@ -66,7 +66,8 @@ def as_backend(proto: Any) -> tokenizers.Tokenizer:
 
 
 def _normalizer(proto: Any, symbols: list[str]) -> normalizers.Normalizer:
-    spec, steps = proto.normalizer_spec, []
+    spec = proto.normalizer_spec
+    steps: list[normalizers.Normalizer] = []
     if spec.precompiled_charsmap:
         rules = normalizers.Precompiled(spec.precompiled_charsmap)
         # The rules don't apply to user-defined symbols, so those that they would change hide behind stand-ins.

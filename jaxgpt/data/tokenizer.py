@@ -165,7 +165,7 @@ def _open(name: str, file: Path, find: Find, kind: str, merge_file: str | None, 
     """A folder is read as AutoTokenizer reads it. A file that is named, by its path or its type, gives its own ids."""
     is_folder = kind == "auto" and not Path(name).expanduser().is_file()
     # A file under another name may lie among the settings of some other model.
-    settings = read_settings(find) if file.name in _FILES["auto"] else Settings()
+    settings = read_settings(find, name) if file.name in _FILES["auto"] else Settings()
     their_class = class_name(settings, find) if is_folder else None
     if kind == "auto":
         kind = _guess_kind(file, find, their_class)
@@ -173,14 +173,13 @@ def _open(name: str, file: Path, find: Find, kind: str, merge_file: str | None, 
         raise UserError(f"A merge file goes with a vocab.json, and {file} is not one. Leave {merge_file} out.")
     tokenizer_json = None
     if kind == "sentencepiece":
-        plain: Tokenizer = SentencePieceTokenizer(name, file.read_bytes(), parse_special)
-        plain = settings.describe(plain) if settings.options else plain
+        plain = settings.describe(SentencePieceTokenizer(name, file.read_bytes(), parse_special))
     else:
         backend = _backend(file, find, kind, merge_file, settings)
         tokenizer_json = backend.to_str() if is_folder and kind == "huggingface" else None
         settings = settings.with_padding_of(backend)
         plain = settings.tokenizer(name, backend, parse_special)
-    if not is_folder or not (their_class or settings.added or any(settings.named.values())):
+    if not is_folder or not (their_class or settings.options or settings.added):
         return plain
     tokenizer = as_transformers_reads(plain, tokenizer_json, settings, their_class)
     tokenizer.main_file = lambda: (plain.vocabulary_fingerprint, plain.fingerprint)
@@ -203,7 +202,7 @@ def _guess_kind(file: Path, find: Find, their_class: str | None) -> str:
 
 def _backend(file: Path, find: Find, kind: str, merge_file: str | None, settings: Settings) -> tokenizers.Tokenizer:
     if kind == "gpt2_bpe":
-        return byte_level_bpe(read_stored_object(file), _read_merges(file, find, merge_file))
+        return byte_level_bpe(_read_vocabulary(file), _read_merges(file, find, merge_file))
     if kind == "huggingface":
         return tokenizers.Tokenizer.from_str(_read_text(file))
     return _wordpiece(file, kind == "wordpiece_lower", str(settings.named.get("unk_token") or "[UNK]"))
@@ -219,11 +218,24 @@ def _read_lines(file: Path) -> list[str]:
     return re.split(r"\r\n|\r|\n", _read_text(file).rstrip("\r\n"))  # splitlines would also cut at U+2028, a token
 
 
+def _read_vocabulary(file: Path) -> dict[str, int]:
+    vocabulary = read_stored_object(file)
+    for spelling, token in vocabulary.items():
+        if not isinstance(token, int) or token < 0:
+            raise UserError(
+                f"{file} is no tokenizer.json, and no vocab.json either: {spelling[:40]!r} has {str(token)[:40]!r} "
+                "where its id, a whole number, would be. Check the path."
+            )
+    return vocabulary
+
+
 def _read_merges(vocabulary: Path, find: Find, merge_file: str | None) -> list[tuple[str, str]]:
     file = Path(merge_file).expanduser() if merge_file else find("merges.txt")
     if file is None or not file.is_file():
         missing = f"there is no {merge_file}" if merge_file else "there is no merges.txt beside it"
         raise UserError(f"{vocabulary} needs its merges, and {missing}. Set --merge-file, or data.merge_file.")
+    if not file.stat().st_size:
+        raise UserError(f"{file} is empty. Copy it again; if there are no merges, write the line `#version: 0.2`.")
     merges = []
     for number, line in enumerate(_read_lines(file), 1):
         if not (pair := line.split()) or line.startswith("#version"):

@@ -331,4 +331,5 @@ def _start_tokens(
         return () if known and known.build in (_neox, _t5) else of_json
     else:
         role = "bos_token" if settings.options.get("add_bos_token") else ""
-    return (backend.token_to_id(token.content),) if (token := settings.named.get(role)) else ()
+    start = backend.token_to_id(token.content) if (token := settings.named.get(role)) else None
+    return () if start is None else (start,)

@@ -9,12 +9,14 @@ import tokenizers
 from tokenizers import AddedToken
 
 from jaxgpt.data.tokenizer_types import END_OF_TEXT, HuggingFaceTokenizer, Tokenizer, special_ids
+from jaxgpt.errors import UserError
 from jaxgpt.json_files import read_stored_object
 
 Find = Callable[[str], Path | None]
 """Gives a tokenizer's file by its name, if it has one."""
 
 EXTRA_TOKENS = "additional_special_tokens"
+_NO_LENGTH = 10**20  # transformers writes more than this for a length that was never set
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _USUAL_SPELLINGS = {
     "bos_token": ("<|begin_of_text|>", "<|startoftext|>", "<s>", "<bos>", "[BOS]", END_OF_TEXT),
@@ -62,7 +64,7 @@ class Settings:
         """A tokenizer.json that pads or truncates says on which side, and with which token."""
         ways = {"padding_side": backend.padding, "truncation_side": backend.truncation}
         sides = {key: way["direction"] for key, way in ways.items() if way}
-        token = backend.padding["pad_token"] if backend.padding else None
+        token = backend.padding["pad_token"] if backend.padding else ""
         # Only transformers would give an id to a padding token that has none.
         is_named = token and ("tokenizer_class" in self.options or backend.token_to_id(token) is not None)
         return dataclasses.replace(self, options=sides | self.options).over({"pad_token": token} if is_named else {})
@@ -94,7 +96,18 @@ def read_optional(find: Find, name: str) -> dict[str, Any]:
     return read_stored_object(file) if (file := find(name)) else {}
 
 
-def read_settings(find: Find) -> Settings:
+def read_settings(find: Find, name: str) -> Settings:
+    """`name` is the tokenizer's, for errors."""
+    try:
+        return _read_settings(find)
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+        raise UserError(
+            f"The settings of the tokenizer {name} are not as transformers writes them ({type(error).__name__}: "
+            f"{error}). Check its tokenizer_config.json, special_tokens_map.json, added_tokens.json and chat templates."
+        ) from error
+
+
+def _read_settings(find: Find) -> Settings:
     options = read_optional(find, "tokenizer_config.json")
     listed = options.get("extra_special_tokens")
     lists_every_extra = isinstance(listed, list) or (EXTRA_TOKENS in options and not listed)
@@ -102,7 +115,9 @@ def read_settings(find: Find) -> Settings:
     is_older = "added_tokens_decoder" not in options
     options |= read_optional(find, "special_tokens_map.json") if is_older else {}
     options |= _chat_templates(find)
-    options.setdefault("model_max_length", options.get("max_len"))
+    length = options.pop("model_max_length", options.get("max_len"))  # the second is its older name
+    if length is not None and float(length) < _NO_LENGTH:
+        options["model_max_length"] = int(length)
     roles = {key: value for key, value in options.items() if key.endswith("_token") and not isinstance(value, int)}
     extra = options.get("extra_special_tokens")
     if isinstance(extra, dict):
@@ -118,6 +133,8 @@ def read_settings(find: Find) -> Settings:
 
 
 def added_token(stated: dict[str, Any]) -> AddedToken:
+    if not stated.get("content"):
+        raise ValueError("a token has no content")
     return AddedToken(stated["content"], **{key: stated[key] for key in _TOKEN_OPTIONS if key in stated})
 
 

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 ROWS_PER_REPLICA = 16
 MOST_NEW_TOKENS = 1 << 24
-LARGEST_BATCH = 1 << 20
+LARGEST_BATCH = 1 << 16
 
 
 def check_sizes(max_new_tokens: int, batch_size: int | None) -> None:

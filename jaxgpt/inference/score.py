@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from jaxgpt.errors import UserError
+from jaxgpt.host_memory import spare_memory_bytes
 from jaxgpt.inference.network import Network, padded_length
 from jaxgpt.model.context import Rows, make_rows, positions_in_documents
 from jaxgpt.model.loss import cross_entropy, split_logits
@@ -24,7 +25,7 @@ from jaxgpt.parallel import sbp
 from jaxgpt.parallel.stack import Tree
 
 SHORTEST_ROW = 256
-MOST_BATCH_TOKENS = 1 << 24
+MOST_BATCH_TOKENS = 1 << 20
 _UNSCORED = -1
 
 
@@ -43,8 +44,13 @@ class Scores(NamedTuple):
 
 def all_logits(network: Network, tokens: np.ndarray) -> np.ndarray:
     """[rows, length] -> [rows, length, vocabulary]"""
-    network.check_ids(tokens)
     rows, length = tokens.shape
+    if (size := 4 * rows * length * network.config.vocab_size) > spare_memory_bytes() // 2:  # they are copied once
+        raise UserError(
+            f"The logits of {rows:,} rows of {length:,} tokens take {size / 2**30:,.1f} GiB, over half of the "
+            "free memory. Ask for fewer rows at a time."
+        )
+    network.check_ids(tokens)
     network.check_length(length)
     room = [(0, -rows % network.replicas), (0, padded_length(length, 16, network.context) - length)]
     logits = network.run(_all_logits, np.pad(tokens.astype(np.int32), room), outputs=network.by_rows)

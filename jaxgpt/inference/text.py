@@ -5,10 +5,15 @@ from collections.abc import Sequence
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 
+LONGEST_TEXT = 1 << 24
+"""Characters. A tokenizer needs some hundred bytes for each token of a text."""
 
-def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+
+def encode(tokenizer: Tokenizer, text: str, longest: float = LONGEST_TEXT) -> list[int]:
     if not isinstance(text, str):
         raise UserError(f"Expected text, not {type(text).__name__}.")
+    if len(text) > longest:
+        raise UserError(f"The text that begins {text[:40]!a} has over {longest:,} characters. Give a shorter one.")
     try:
         text.encode()
     except UnicodeEncodeError:

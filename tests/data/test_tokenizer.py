@@ -131,6 +131,8 @@ def test_mistakes_are_named(tokenizer_files, tmp_path):
     shutil.copy(tokenizer_files / "vocab.json", tmp_path)
     (tmp_path / "junk.model").write_text("junk")
     (tmp_path / "empty").mkdir()
+    (tmp_path / "none.txt").touch()
+    (tmp_path / "texts.json").write_text('{"a": "0"}')
     load_tokenizer("byte").save(tmp_path / "newer")
     (tmp_path / "newer/jaxgpt_tokenizer.json").write_text('{"format": 3}')
     for arguments, message in [
@@ -138,6 +140,9 @@ def test_mistakes_are_named(tokenizer_files, tmp_path):
         ([tmp_path / "empty"], "holds no tokenizer"),
         ([tmp_path / "vocab.json"], "no merges.txt"),
         ([tmp_path / "vocab.json", "auto", str(tmp_path / "junk.model")], "line 1: a merge"),
+        ([tmp_path / "vocab.json", "auto", str(tmp_path / "none.txt")], "none.txt is empty"),
+        ([tmp_path / "texts.json"], "'a' has '0' where its id"),
+        (["1000000000", "null"], "from 1 to 999,999,999"),
         ([tmp_path / "junk.model"], "could not be read"),
         ([tokenizer_files / "vocab.txt"], "wordpiece_lower or wordpiece_cased"),
         ([tokenizer_files / "bpe.json", "auto", "merges.txt"], "goes with a vocab.json"),

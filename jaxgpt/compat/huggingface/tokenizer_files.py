@@ -14,7 +14,6 @@ from jaxgpt.data.tokenizer_types import probe_ids, special_ids, start_with
 logger = logging.getLogger(__name__)
 
 _PROBES = ("Hello, World! It's a naïve café of 1984.", " two  spaces\tand\n\nlines ", "日本語 \N{GRINNING FACE}")
-_NO_LENGTH = 10**20  # transformers writes more than this for a length that was never set
 
 
 def tokenizer_files(tokenizer: Tokenizer, start_tokens: Sequence[int], context: int) -> dict[str, bytes]:
@@ -22,10 +21,12 @@ def tokenizer_files(tokenizer: Tokenizer, start_tokens: Sequence[int], context: 
     start_with(backend, start_tokens)
     if tokenizer.kind == "sentencepiece":
         _compare(tokenizer, backend)
-    settings: dict[str, Any] = {"clean_up_tokenization_spaces": False, **tokenizer.settings}
+    settings: dict[str, Any] = {
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": context,
+        **tokenizer.settings,
+    }
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-    if not settings.get("model_max_length", _NO_LENGTH) < _NO_LENGTH:
-        settings["model_max_length"] = context
     if isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):  # transformers 4 would reset it
         settings["add_prefix_space"] = backend.pre_tokenizer.add_prefix_space
     # A named token is matched inside words, so an ordinary one can't be named.
