@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxgpt.compat.megatron.flag import Flag
 from jaxgpt.compat.megatron.reference import help_text
-from jaxgpt.compat.megatron.translate import Job, lambada_words, naming_flags, require, translate
+from jaxgpt.compat.megatron.translate import Job, faults_in, lambada_words, naming_flags, require, translate
 from jaxgpt.compat.megatron.words import parse_words
 from jaxgpt.compat.strategy_files import load_strategy
 from jaxgpt.config import Config
@@ -22,7 +22,7 @@ def run_words(words: Sequence[str]) -> int | None:
     if not words or {"-h", "--help"} & set(words):
         print(help_text())
         return None
-    given, repeats = parse_words(words)
+    given, repeats = parse_words(words, faults_in)
     names = {flag.name for flag in given}
     if "--task" in names:
         return _evaluate(given, repeats, only_print="--print-config" in names)

@@ -22,6 +22,7 @@ from tests.conftest import ROOT
 SIZES = "--num-layers 8 --hidden-size 192 --num-attention-heads 8 --seq-length 16"
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 ROPE, WSD = "--use-rotary-position-embeddings", "--lr-decay-style WSD"
+LLAMA_SHAPE = f"{ROPE} --swiglu --normalization RMSNorm"
 FULL, SMALL_GALVATRON = "--recompute-granularity full", "--model_size gpt-2.7b"
 
 # The flag under test, other flags that it needs, and values that it brings about.
@@ -206,6 +207,67 @@ EFFECTS = [
     ("--metric-print-format normal", "", {"log.format": "pairs"}),
     ("--profile-transformer-layer", "", {"log.profile_steps": "11-12"}),
     ("--num-gpus-per-node 4", "--num-nodes 2", {"named_devices": 8}),
+    ("--position-embedding-type rotary", "", {"model.position_embedding_type": "rope"}),
+    (ROPE, "--position-embedding-type learned_absolute", {"model.position_embedding_type": "rope"}),
+    ("--glu-activation swiglu", "--hidden-size 96", {"model.activation": "swiglu"}),
+    ("--no-bias-gelu-fusion", "", {"model.activation": "gelu"}),
+    ("--disable-bias-linear", "", {"model.activation": "gelu"}),
+    ("--openai-gelu", "--disable-bias-linear --no-bias-gelu-fusion", {"model.activation": "gelu_tanh"}),
+    ("--onnx-safe True", "", {"model.activation": "gelu"}),
+    ("--padded-vocab-size 128", "--vocab-size 99", {"model.vocab_size": 128}),
+    ("--dialect domino", LLAMA_SHAPE, {"model.tie_embeddings": False}),
+    ("--config.model.tie_embeddings=true", f"{LLAMA_SHAPE} --dialect domino", {"model.tie_embeddings": True}),
+    ("--rampup-batch-size 192 32 9_765_625", "", {"train.rampup_batch_size": "192 32 9765625"}),
+    ("--step-batch-size-schedule '0:8 1.6K:16 3200:24'", "",
+     {"train.rampup_batch_size": "8 8 200", "train.global_batch_size": 24}),
+    ("--step-batch-size-schedule 0:40", "", {"train.global_batch_size": 40}),
+    ("--eval-iters -1", "--eval-interval 7", {"train.eval_iters": 0}),
+    ("--eval-iters=-1 --eval-interval -1", "", {"train.eval_iters": 0}),
+    ("--eval-global-batch-size 64", "--global-batch-size 16 --eval-iters 5", {"train.eval_iters": 20}),
+    ("--exit-interval 0", "--exit-interval 5", {"train.exit_interval": None}),
+    ("--exit-duration-in-mins 0", "--exit-duration-in-mins 5", {"train.exit_after_minutes": None}),
+    ("--clip-grad -1", "", {"optimizer.clip_grad": 0}),
+    ("--loss-scale 0", "--fp16 --loss-scale 8", {"optimizer.loss_scale": None}),
+    ("--lr-decay-tokens 320", "--lr-decay-iters 9", {"optimizer.decay_samples": 20, "optimizer.decay_iters": None}),
+    ("--lr-warmup-tokens 160", "--lr-warmup-samples 3", {"optimizer.warmup_samples": 10}),
+    ("--account-for-embedding-in-pipeline-split", f"{PP} --num-layers 7", {"parallel.stage_layers": "3,4"}),
+    ("--account-for-loss-in-pipeline-split", f"{PP} --num-layers 7", {"parallel.stage_layers": "4,3"}),
+    ("--pipeline-model-parallel-layout 'Et*3|(tt|)*2,tL'", PP,
+     {"parallel.stage_layers": "3,2,2,1", "parallel.virtual_stages": 2}),
+    ("--torch-fsdp2-no-reshard-after-forward", "--use-torch-fsdp2", {"parallel.zero": 2}),
+    ("--use-megatron-fsdp", "--use-distributed-optimizer", {"parallel.zero": 3}),
+    ("--data-parallel-sharding-strategy optim_grads", "--use-megatron-fsdp", {"parallel.zero": 2}),
+    ("--recompute-activations", FULL, {"parallel.recompute": "selective"}),
+    ("--checkpoint-activations", "--recompute-granularity selective", {"parallel.recompute": "full"}),
+    ("--activations-checkpoint-method uniform", "", {"parallel.recompute": "full"}),
+    ("--activations-checkpoint-method block", "--activations-checkpoint-num-layers 2",
+     {"parallel.recompute": "full", "parallel.recompute_layers": 2}),
+    ("--data-args-path blend.txt", "", {"data.path": "0.7 a 0.3 b"}),
+    ("--per-split-data-args-path splits.json", "", {"data.train_path": "1 a 2 'b c'", "data.valid_path": "d e"}),
+    ("--train-weighted-split-paths 'all: 1 0:1 a, 2 0:1.0 b'", "", {"data.train_path": "1 a 2 b"}),
+    ("--valid-weighted-split-paths 'x: 1 0:1 a' 'y: 1 0:1 b'", "", {"data.valid_path": "1 a 1 b"}),
+    ("--test-weighted-split-paths 'x: 1 0:1 a'", "", {"data.test_path": "1 a"}),
+    ("--train-weighted-split-paths-path whole.txt", "", {"data.train_path": "1 a 2 b"}),
+    ("--valid-weighted-split-paths-path whole.txt", "", {"data.valid_path": "1 a 2 b"}),
+    ("--test-weighted-split-paths-path whole.txt", "", {"data.test_path": "1 a 2 b"}),
+    ("--train-weighted-split-paths 't: 1 0:0.9 a, 2 0:0.9 b' --test-weighted-split-paths 'v: 1 0.9:1 a, 2 0.9:1 b'", "",
+     {"data.path": "1 a 2 b", "data.split": "0.9,0,0.1"}),
+    ("--tokenizer-type PretrainedFromHF", "--tokenizer-name-or-path t", {"data.tokenizer_type": "huggingface"}),
+    ("--null-tokenizer-eod-id 0", "--tokenizer-type NullTokenizer --vocab-size 99", {"data.eod_id": 0}),
+    ("--null-tokenizer-eod-id 5", "--vocab-size 99", {"data.eod_id": 5, "data.tokenizer": "99"}),
+    ("--dataloader-inter-document-masking", "", {"data.reset_attention_mask": True, "data.reset_position_ids": True}),
+    ("--save-retain-interval 50", "--save out", {"checkpoint.keep": 1, "checkpoint.keep_every": 50}),
+    ("--non-persistent-save-interval 5", "--save out --save-interval 50",
+     {"checkpoint.interval": 5, "checkpoint.keep": 1, "checkpoint.keep_every": 50}),
+    ("--wandb-project ''", "--wandb-project p", {"log.wandb_project": None}),
+    ("--profile pt", "", {"log.profile_steps": "2-3"}),
+    ("--profile_steps 5,8", "--profile pt-full", {"log.profile_steps": "5-8"}),
+    ("--model_size llama2-70b", "--dropout_prob 0.1 --num-attention-heads 4",
+     {"model.num_layers": 80, "model.num_query_groups": 8, "model.ffn_hidden_size": 28672, "model.activation": "swiglu",
+      "model.tie_embeddings": False, "model.hidden_dropout": 0, "model.vocab_size": 32000, "data.tokenizer": "31999"}),
+    ("--set_model_config_manually 1", "--model_size llama-7b", {"model.ffn_hidden_size": 512}),
+    ("--weight-decay 0.1", "--adam_weight_decay 0.02", {"optimizer.weight_decay": 0.1}),
+    ("--data-path d", "--epochs 2 --train-iters 5", {"train.iters": 5, "train.epochs": None}),
     ("--config.checkpoint.keep=2", "", {"checkpoint.keep": 2}),
     ("--config.model.parallel_residual", "", {"model.parallel_residual": True}),
 ]
@@ -214,7 +276,8 @@ REFUSALS = [
     ("--openai-gelu --swiglu", "--openai-gelu and --swiglu contradict"),
     ("--add-bias-linear --llama-model", "--add-bias-linear and --llama-model contradict"),
     ("--no-position-embedding", "no positions"),
-    ("--optimizer sgd", "--optimizer must be one of adam, adamw"),
+    ("--optimizer sgd", "--optimizer sgd asks for SGD"),
+    ("--optimizer ademamix", "--optimizer must be one of adam, adamw"),
     ("--num-nodes 3", "does not match the 8 devices"),
     ("--num-gpus-per-node 4", "does not match the 8 devices"),
     ("--node-ips 192.0.2.1 --num-nodes 2", "fewer hosts"),
@@ -233,7 +296,7 @@ REFUSALS = [
     ("--fp8-format hybrid --fp8-e4m3", "contradict each other"),
     ("--fp8-format hybrid --no-fp8-wgrad", "--no-fp8-wgrad asks for"),
     ("--load_params 1", "--load_params 1 asks for"),
-    ("--position-embedding-type alibi", "must be one of learned_absolute, rope"),
+    ("--position-embedding-type alibi", "alibi asks for ALiBi"),
     (f"--num-layers-per-virtual-pipeline-stage 3 {PP}", "Use 2 or 4"),
     (f"--decoder-first-pipeline-num-layers 8 {PP}", "8 layers don't divide over 2 stages"),
     (f"--domino {TP} --micro-batch-size 3", "even --micro-batch-size"),
@@ -242,7 +305,26 @@ REFUSALS = [
     ("--distributed-backend nccl # --fp16", "--distributed-backend takes one value"),
     ("--data-impl -bf16", "-bf16 is unknown. Did you mean --bf16"),
     ("--data-path a \N{EN DASH}bf16", "typographic dash"),
-    ("--mtp-num-layers 1", "is unknown. Take it out"),
+    ("--mtp-num-layers 1", "asks for multi-token prediction, which jaxgpt does not have. Only 0 is accepted"),
+    ("--num-experts 1 64", "--num-experts 1 64 asks for mixture of experts"),
+    ("--num-experts --fp16", "--num-experts needs a value"),
+    ("--goldfish-loss", "is unknown. If it is a fork's own"),
+    ("--num-lay 2", "--num-lay is unknown"),  # Megatron's parser takes no abbreviations
+    ("--add-qkv-bias --disable-bias-linear", "--add-qkv-bias asks for"),
+    (f"--use-rope-scaling {ROPE}", "--use-rope-scaling asks for"),
+    ("--window-size 14,0", "--window-size 14,0 asks for a sliding window"),
+    ("--step-batch-size-schedule '0:8 1K:16 5K:24'", "asks for a batch that changes unevenly"),
+    ("--step-batch-size-schedule '0:16 1K:8'", "asks for a batch that changes unevenly"),
+    ("--step-batch-size-schedule '5:8 x'", "must be pairs of tokens and a batch size"),
+    ("--eval-interval 0", "--eval-iters 0 turns evaluation off"),
+    (f"--pipeline-model-parallel-layout 'Et|tL' {PP}", "must place 8 layers"),
+    (f"--account-for-loss-in-pipeline-split {PP}", "9 layers don't divide into 2"),
+    ("--data-args-path nowhere", "Can't read --data-args-path nowhere"),
+    ("--per-split-data-args-path ds.json", "the key 'zero_optimization' is unknown"),
+    ("--train-weighted-split-paths 't: 1 0:0.9 a, 2 0:0.8 b'", "asks for a range of its own for each dataset"),
+    ("--train-weighted-split-paths 't: 1 0:0.9 a'", "asks for a range of its own for each dataset"),
+    ("--train-weighted-split-paths-path blend.txt", "blend.txt must hold groups such as"),
+    ("--load old --ckpt-step 5", "--load old has no checkpoint of step 5"),
     ("--nproc_per_node 8 --workdir w", "(?s)of the launcher.*the workdir is --save"),
     ("--vocab-file v", "GPT2BPETokenizer needs --merge-file"),
     ("--tokenizer-type NullTokenizer", "needs --vocab-size"),
@@ -259,16 +341,23 @@ WARNINGS = [
     (f"--llama-model {TP} --micro-batch-size 1", "split is off"),
     ("--dialect galvatron", "random tokens"),
     ("--data-path d --vocab-size 50304 --eod-mask-loss", "for --eod-mask-loss a document ends at the last id, 50303"),
+    (LLAMA_SHAPE, "If this is Domino's script, add --dialect domino"),
+    (f"--pipeline-model-parallel-layout 'E|t*8L' {PP}", "a chunk has no layer"),
+    ("--eval-global-batch-size 10 --global-batch-size 16 --eval-iters 2", "32 samples, not 20"),
+    ("--save out --save-interval 10 --non-persistent-save-interval 3", "does not divide --save-interval 10"),
     ("--deepspeed_config ds.json", "although there is no --deepspeed"),
 ]
 # fmt: on
-TESTED_BELOW = ["--print-config", "--task", "--valid-data", "--strict-lambada"]
+TESTED_BELOW = ["--print-config", "--task", "--valid-data", "--strict-lambada", "--ckpt-step"]
 
 
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}}')
+    (tmp_path / "blend.txt").write_bytes(b"\xef\xbb\xbf0.7 a\r\n0.3 b\r\n")
+    (tmp_path / "whole.txt").write_text('"all: 1 0:1 a, 2 0:1 b"\n')
+    (tmp_path / "splits.json").write_text(json.dumps({"train": [1, "a", "2", "b c"], "valid": "d e", "test": None}))
 
 
 def job_of(line, devices=8, sizes=SIZES):
@@ -328,10 +417,61 @@ def test_a_flag_with_no_effect_changes_nothing_and_is_listed_once_with_its_reaso
         assert listing.endswith(flag.meaning)
 
 
-def test_a_flag_that_is_not_built_is_refused():
+def test_a_flag_that_is_not_built_is_refused_with_no_advice_to_drop_it():
     for flag in REFUSED:
-        with pytest.raises(UserError, match=f"{flag.name} 2 asks for"):
-            job_of(f"{flag.name} 2")
+        words = flag.name + " 2" * bool(flag.shape)
+        with pytest.raises(UserError, match=f"{words} asks for") as error:
+            job_of(f"{ROPE} --fp8-hybrid --disable-bias-linear {words}")
+        assert "it out" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--add-qkv-bias",
+        "--rotary-interleaved --use-rope-scaling --rope-scaling-factor 8",
+        "--no-fp8-wgrad --first-last-layers-bf16",
+        "--window-size 15,0",
+        "--num-experts 1 1 --moe-router-topk 2 --expert-tensor-parallel-size 4",
+        "--glu-linear-offset 0.0 --null-tokenizer-pad-id -1 --spec local --exit-signal SIGUSR1",
+        "--context-parallel-size 2 --optimizer muon --context-parallel-size 1 --optimizer adam",
+    ],
+)
+def test_a_flag_that_asks_for_what_we_do_anyway_is_accepted_and_listed(line):
+    assert outcome(line) == outcome("")
+    assert line.split()[0] in job_of(line).notes[1]
+
+
+def test_one_run_names_every_fault_of_the_flags_and_their_files(tmp_path, capsys):
+    (tmp_path / "ds.json").write_text(
+        '{"gradient_clipping": "x", "amp": {"enabled": true}, "optimizer": {"type": "Lamb"}}'
+    )
+    faults = {
+        "--num-experts 8": "--num-experts 8 asks for",
+        "--optimizer muon": "--optimizer muon asks for",
+        "--xielu": "--xielu is unknown",
+        "--seed x": "--seed must be",
+        "--fp16 --bf16": "--fp16 and --bf16 contradict",
+        "--fp8-format hybrid --fp8-recipe mxfp8": "--fp8-recipe mxfp8 asks for",
+        f"{ROPE} --rotary-interleaved": "--rotary-interleaved asks for",
+        "--tokenizer-type NullTokenizer": "needs --vocab-size",
+        "--deepspeed --deepspeed_config ds.json": "gradient_clipping must be",
+    }
+    assert main(["megatron", *shlex.split(" ".join([SIZES, *faults]))]) == 1
+    printed = capsys.readouterr().err
+    assert [fault for fault in (*faults.values(), "amp asks for", "'Lamb' asks for") if fault not in printed] == []
+
+
+def test_a_step_under_load_is_found_and_needed_only_until_the_run_has_its_own(tmp_path):
+    for step in (5, 9):
+        (tmp_path / "old" / "checkpoints" / str(step)).mkdir(parents=True)
+    for named in ("--ckpt-step 5", "--load-tag global_step5"):
+        assert outcome(f"--load old --save out {named}")["checkpoint.resume_from"] == "old/checkpoints/5"
+    assert outcome("--load old --save old --ckpt-step 9")["checkpoint.resume_from"] is None
+    with pytest.raises(UserError, match="To go back to old/checkpoints/5, give a new --save"):
+        job_of("--load old --save old --ckpt-step 5")
+    (tmp_path / "out" / "checkpoints" / "7").mkdir(parents=True)
+    assert outcome("--load old --save out --ckpt-step 4")["workdir"] == "out"
 
 
 def test_a_flag_with_nothing_to_act_on_is_listed():
@@ -387,95 +527,20 @@ def test_a_planned_layout_does_not_bring_a_batch_that_nobody_asked_for():
     assert job_of(f"{line} --global-batch-size 16").missing == []
 
 
-def test_galvatrons_flags_may_repeat_its_file_but_not_contradict_it(tmp_path):
+def test_galvatrons_file_wins_over_the_flags_that_galvatron_ignores_and_over_no_others(tmp_path):
     content = {"pp_deg": 1, "tp_sizes_enc": "2,2", "dp_types_enc": "0,1", "default_dp_type": "zero2"}
     (tmp_path / "s.json").write_text(json.dumps(content | {"global_bsz": 16, "chunks": 2}))
     line = "--galvatron_config_path s.json --num-layers 2 --global_tp_deg 2 --sdp 0 --default_dp_type zero2 --chunks -1"
     config, strategy = load_strategy(job_of(line).config, 8)
     assert ([layer.zero for layer in strategy.layers], config.train.global_batch_size) == ([2, 3], 16)
+    job = job_of(f"{line} --pp_deg 2 --sdp 1 --global_tp_deg 4 --global_train_batch_size 8 --embed_sdp 0")
+    assert load_strategy(job.config, 8)[1] == strategy
+    assert "ignored: --global_tp_deg 4 --sdp 1 --default_dp_type zero2 --chunks -1 --pp_deg 2" in " ".join(job.warnings)
     with pytest.raises(UserError, match=r"parallel\.pipeline=2"):
-        load_strategy(job_of(f"{line} --pp_deg 2").config, 8)
+        load_strategy(job_of(f"{line} {PP}").config, 8)
     del content["default_dp_type"]
     (tmp_path / "s.json").write_text(json.dumps(content | {"global_bsz": 16, "chunks": 2}))
     assert load_strategy(job_of(line).config, 8)[1] == strategy
-
-
-def deepspeed_job(tmp_path, content, line=""):
-    (tmp_path / "ds.json").write_text(json.dumps(content), "utf-16")
-    return job_of(f"--deepspeed --deepspeed_config ds.json {line}")
-
-
-@pytest.mark.parametrize(
-    ("content", "line", "expected", "overruled"),
-    [
-        ({"train_batch_size": 32}, "--global-batch-size 16", {"train.global_batch_size": 32}, "--global-batch-size"),
-        ({"train_micro_batch_size_per_gpu": 3}, "", {"train.global_batch_size": 24}, None),
-        (
-            {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3},
-            "--global-batch-size 16",
-            {"train.global_batch_size": 48, "train.accumulation_steps": 3},
-            "--global-batch-size",
-        ),
-        (
-            {"train_batch_size": 32, "gradient_accumulation_steps": 2},
-            "--micro-batch-size 1",
-            {"train.micro_batch_size": None},
-            "--micro-batch-size",
-        ),
-        ({"train_batch_size": "auto"}, "--global-batch-size 16", {"train.global_batch_size": 16}, None),
-        ({"steps_per_print": 7}, "--log-interval 7", {"train.log_interval": 7}, None),
-        ({"wall_clock_breakdown": True}, "", {"log.time_breakdown": True, "parallel.zero": 0}, None),
-        ({"zero_optimization": {"stage": 3}}, "--zero-stage 1", {"parallel.zero": 3}, "--zero-stage"),
-        ({"gradient_clipping": 0.5}, "", {"optimizer.clip_grad": 0.5}, None),
-        ({"bf16": {"enabled": True}, "fp16": {"enabled": False}}, "--fp16", {"train.precision": "bf16"}, "--fp16"),
-        ({"fp16": {"enabled": False}}, "--fp16", {"train.precision": "fp32"}, "--fp16"),
-        ({"fp16": {"enabled": False, "hysteresis": 5}}, "--bf16", {"optimizer.hysteresis": 2}, None),
-        ({"fp16": {"enabled": True}}, "", {"train.precision": "fp16", "optimizer.initial_loss_scale": 65536}, None),
-        ({"fp16": {"enabled": True, "loss_scale": 8}}, "", {"optimizer.loss_scale": 8}, None),
-        ({"fp16": {"loss_scale": 0}}, "--fp16 --loss-scale 12", {"optimizer.loss_scale": None}, "--loss-scale"),
-        (
-            {"fp16": {"initial_scale_power": 5, "loss_scale_window": 9, "hysteresis": 3, "min_loss_scale": 4}},
-            "--fp16",
-            {
-                "optimizer.initial_loss_scale": 32,
-                "optimizer.loss_scale_window": 9,
-                "optimizer.hysteresis": 3,
-                "optimizer.min_loss_scale": 4,
-            },
-            None,
-        ),
-    ],
-)
-def test_deepspeeds_file_wins_and_says_so(tmp_path, content, line, expected, overruled):
-    job = deepspeed_job(tmp_path, content, f"--save out {line}")
-    assert_has(job.config, expected)
-    assert [warning.split(":")[0] for warning in job.warnings] == [f"ds.json wins over {overruled}"] * bool(overruled)
-
-
-def test_deepspeed_keys_with_no_effect_are_listed(tmp_path):
-    content = {"prescale_gradients": True, "zero_optimization": {"overlap_comm": True}, "amp": {"enabled": False}}
-    listing = deepspeed_job(tmp_path, content | {"fp16": {"consecutive_hysteresis": False}}).notes[1]
-    names = ("prescale_gradients", "zero_optimization.overlap_comm", "amp", "fp16.consecutive_hysteresis")
-    assert all(name in listing for name in names)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ({"train_batchsize": 8}, "Did you mean train_batch_size"),
-        ({"train_batch_size": 1.5}, "train_batch_size must be a whole number"),
-        ({"train_batch_size": None}, "train_batch_size must be a whole number"),
-        ({"curriculum_learning": {"enabled": True}}, "does not have 'curriculum_learning'"),
-        ({"optimizer": {"type": "Lamb"}, "scheduler": {}}, "'optimizer' is not read.*\n.*'scheduler' is not read"),
-        ({"zero_optimization": {"stge": 1}}, r"Did you mean stage\?"),
-        ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights'. Take it out"),
-        ({"fp16": True}, "fp16 must be an object"),
-        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both enabled"),
-    ],
-)
-def test_a_bad_deepspeed_file_is_refused(tmp_path, content, message):
-    with pytest.raises(UserError, match=f"ds.json: .*{message}"):
-        deepspeed_job(tmp_path, content)
 
 
 @pytest.mark.parametrize("mark", ["latest_checkpointed_iteration.txt", "iter_0001000", "global_step5", "mp_rank_00"])

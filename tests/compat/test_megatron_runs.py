@@ -16,6 +16,7 @@ from jaxgpt.compat.megatron.translate import translate
 from jaxgpt.compat.megatron.words import parse_words
 from jaxgpt.compat.strategy_files import load_strategy
 from jaxgpt.data.tokenizer import configured_tokenizer
+from jaxgpt.train.batch_sizes import BatchSizes
 from jaxgpt.train.optimizer import apply_gradients
 from jaxgpt.train.schedule import make_schedule
 from jaxgpt.train.state import Counters, TrainState, initial_counters
@@ -137,6 +138,29 @@ def test_a_galvatron_script_profiles_its_step(megatron, tmp_path):
     assert figures["peak_reserved_bytes"] > figures["state_bytes"]
 
 
+def test_a_run_that_began_under_an_earlier_translation_goes_on_as_it_began(megatron, tmp_path):
+    (tmp_path / "ds.json").write_text('{"fp16": {"enabled": true, "initial_scale_power": 5}}')
+    line = f"{SMALL} {NO_DROPOUT} --mock-data --vocab-size 64 --micro-batch-size 1 --train-iters 3 --lr 1e-2"
+    line += " --eval-iters 0 --exit-interval 1 --disable-bias-linear --loss-scale 12 --deepspeed_config ds.json"
+    megatron(f"{line} --save old --openai-gelu")  # which, with no --deepspeed, translates as the line once did
+    line += " --deepspeed"
+
+    def translated(more):
+        config = config_of(f"{line} {more}")
+        return config.model.activation, config.optimizer.loss_scale
+
+    assert translated("--save new") == ("gelu", None)
+    printed = megatron(f"{line} --save old --load old")
+    assert "model.activation=gelu_tanh (a new run gets gelu), optimizer.loss_scale=12.0" in printed.err
+    assert re.search(r"iteration +2/.*loss scale: 12.0", printed.out)
+    assert translated("--save old") == translated("--save new --load old") == ("gelu_tanh", 12)
+    (tmp_path / "old" / "checkpoints" / "3").mkdir()  # a damaged one
+    assert translated("--save old") == ("gelu_tanh", 12)
+    # What the user changes is not taken for a correction.
+    assert translated("--save old --loss-scale 16 --config.model.activation=gelu") == ("gelu", None)
+    assert "is of another model" in megatron(f"{line} --save old --swiglu", status=1).err
+
+
 def test_check_loss_and_the_local_rank_reach_the_job(megatron, monkeypatch):
     calls = []
     monkeypatch.setenv("LOCAL_RANK", "0")
@@ -156,7 +180,7 @@ def test_adams_flags_reach_the_update():
     counters = Counters(**initial_counters(optimizer))._replace(adam_steps=np.int32(1))
     state = TrainState(np.float32(1), np.float32(0.2), np.float32(0.1), counters)
     update = jax.jit(
-        lambda s: apply_gradients(s, np.float32(0.4), 8, False, optimizer, make_schedule(optimizer, 8, 80))
+        lambda s: apply_gradients(s, np.float32(0.4), 8, False, optimizer, make_schedule(optimizer, BatchSizes(8), 80))
     )
     # The moments become 0.3 and 0.115, and this is the second step.
     expected = 1 - 0.1 * (0.3 / 0.75) / (math.sqrt(0.115 / 0.4375) + 0.25)

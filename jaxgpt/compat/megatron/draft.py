@@ -1,34 +1,50 @@
 """A translation under way. It records who set each key, so that no flag is overwritten or dropped in silence."""
 
 import collections
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from jaxgpt.compat.megatron.flag import Flag
 from jaxgpt.config import SETTINGS
+from jaxgpt.config.schema import ALTERNATIVES
 from jaxgpt.errors import UserError
+
+TURNED_OFF = "their values turn them off"
 
 
 class Draft:
-    def __init__(self, given: Mapping[Flag, Any]) -> None:
+    def __init__(self, given: Mapping[Flag, Any], devices: int | None = None) -> None:
+        self.given, self.devices = given, devices
+        self.dialect = "megatron"
+        self.workdir: Path | None = None
         self.defaults: dict[str, Any] = {}
         self.values: dict[str, Any] = {}
         self.sources: dict[str, str] = {}
         """For each of `values`, the flag or the file that set it."""
+        self.earlier: dict[str, Any] = {}
+        """What jaxgpt 0.1.0 made of the same flags, for the keys whose translation has been corrected since."""
+        self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.faults: list[str] = []
+        self.missing: list[str] = []
+        """Flags that training can't start without."""
         self.idle: dict[str, list[str]] = collections.defaultdict(list)
         """Flags that have no effect, by the reason."""
         self.unread: dict[str, Any] = {}
         """Flags that wait for a rule."""
         for flag, value in given.items():
-            if flag.status != "honoured":
-                reason = flag.meaning if flag.status == "no effect" else "their values turn them off"
-                self.idle[reason].append(flag.name)
+            if flag.status == "no effect":
+                self.idle[flag.meaning].append(flag.name)
+            elif flag.status == "refused" and flag.is_neutral(value):
+                self.idle[TURNED_OFF].append(flag.name)
             elif flag.sets is None:
                 self.unread[flag.name] = value
             else:
-                for key, setting in flag.sets(value).items():
-                    self.set(key, setting, flag.name)
+                with self.noting_faults():
+                    for key, setting in flag.sets(value).items():
+                        self.set(key, setting, flag.name)
 
     def __getitem__(self, key: str) -> Any:
         return self.values.get(key, self.defaults.get(key, SETTINGS[key].default))
@@ -36,6 +52,18 @@ class Draft:
     @property
     def strategy_file(self) -> str | None:
         return None if self["parallel.strategy"] == "auto" else self["parallel.strategy"]
+
+    @property
+    def replicas(self) -> int:
+        return max((self.devices or 1) // (self["parallel.tensor"] * self["parallel.pipeline"]), 1)
+
+    @contextlib.contextmanager
+    def noting_faults(self) -> Iterator[None]:
+        """Go on after a mistake, so that one run names them all."""
+        try:
+            yield
+        except UserError as error:
+            self.faults.append(str(error))
 
     def take(self, name: str, default: Any = None) -> Any:
         """A flag's value, for a rule that now acts on it. What no rule takes is reported."""
@@ -54,7 +82,20 @@ class Draft:
         if self.values.get(key, value) != value:
             shown = "unset" if value is None else value
             self.warnings.append(f"{source} wins over {self.sources[key]}: {key} is {shown}, not {self.values[key]}.")
+        rivals = [other for keys in ALTERNATIVES if key in keys for other in keys if other != key]
+        for other in rivals:
+            self.drop(other, f"{source} wins over them")
         self.values[key], self.sources[key] = value, source
+
+    def is_native(self, key: str) -> bool:
+        """Whether `--config.KEY` set it."""
+        return self.sources.get(key, "").startswith("--config.")
+
+    def correct(self, key: str, default: Any) -> None:
+        """Set a default that jaxgpt 0.1.0 did not have."""
+        if key not in self.values:
+            self.earlier[key] = self[key]
+            self.defaults[key] = default
 
     def drop(self, key: str, reason: str) -> None:
         """Take back a flag that has nothing to act on."""

@@ -1,6 +1,5 @@
-"""Flags that name files: the data, the tokenizer and the checkpoints."""
+"""Flags that name files: the tokenizer and the checkpoints."""
 
-import shlex
 from pathlib import Path
 
 from jaxgpt.checkpoint_files import checkpoint_folders
@@ -9,13 +8,6 @@ from jaxgpt.compat.megatron.draft import Draft
 from jaxgpt.compat.megatron.table import TOKENIZERS
 from jaxgpt.errors import UserError
 
-_PATHS = {
-    "--data-path": "data.path",
-    "--dataset": "data.path",
-    "--train-data-path": "data.train_path",
-    "--valid-data-path": "data.valid_path",
-    "--test-data-path": "data.test_path",
-}
 _TOKENIZER_FLAGS = {"sentencepiece": "--tokenizer-model", "huggingface": "--tokenizer-model", "null": "--vocab-size"}
 _DOCUMENT_KEYS = ("data.eod_mask_loss", "data.reset_attention_mask", "data.reset_position_ids")
 # What Megatron and DeepSpeed leave in a checkpoint folder.
@@ -29,34 +21,28 @@ _FOREIGN = (
 )
 
 
-def data(draft: Draft) -> None:
-    for flag, key in _PATHS.items():
-        if words := draft.take(flag):
-            draft.set(key, words[0] if len(words) == 1 else shlex.join(words), flag)
-    if "data.path" in draft.defaults and not {"data.path", "data.train_path"} & draft.values.keys():
-        draft.warnings.append("There is no --data-path, so this trains on random tokens, as Galvatron's examples do.")
-
-
-def tokenizer(draft: Draft, dialect: str) -> str | None:
-    """Returns the flags that are missing, if any."""
+def tokenizer(draft: Draft) -> None:
     name, size = draft.take("--tokenizer-type"), draft.unread.get("--vocab-size")
     is_mock = draft["data.path"] == "builtin:mock" and not draft["data.train_path"]
     if name is None and "--vocab-file" not in draft.unread:
         if "data.tokenizer" in draft.values:
-            return None
+            return
         if model := draft.take("--tokenizer-model"):
             draft.set("data.tokenizer", model, "--tokenizer-model")
-        elif size or dialect == "oneflow" or is_mock:
+        elif size or draft.dialect == "oneflow" or is_mock:
             # These read token ids and no text, so they need only know how many there are.
-            last = (size or GPT2_VOCABULARY) - 1
+            last = (size or draft.defaults.get("model.vocab_size") or GPT2_VOCABULARY) - 1
             draft.defaults |= {"data.tokenizer_type": "null", "data.tokenizer": str(last)}
-            if asking := [draft.sources[key] for key in _DOCUMENT_KEYS if draft[key] and not is_mock]:
+            asking = dict.fromkeys(draft.sources[key] for key in _DOCUMENT_KEYS if draft[key])
+            if asking and not is_mock and "--null-tokenizer-eod-id" not in draft.unread:
                 draft.warnings.append(
                     f"There is no tokenizer, so for {' and '.join(asking)} a document ends at the last id, {last}. "
                     "If the data has another, give its tokenizer."
                 )
         else:
-            return "--vocab-file and --merge-file (or another --tokenizer-type)"
+            if not draft["checkpoint.init_from"]:  # which brings its own
+                draft.missing.append("--vocab-file and --merge-file (or another --tokenizer-type)")
+            return
     else:
         kind = TOKENIZERS[name or "GPT2BPETokenizer"]
         needed = {_TOKENIZER_FLAGS.get(kind, "--vocab-file"): "data.tokenizer"}
@@ -67,15 +53,22 @@ def tokenizer(draft: Draft, dialect: str) -> str | None:
         draft.set("data.tokenizer_type", kind, "--tokenizer-type")
         for flag, key in needed.items():
             draft.set(key, str(draft.take(flag)), flag)
+    if draft["data.tokenizer_type"] == "null" and (eod := draft.take("--null-tokenizer-eod-id")) is not None:
+        draft.set("data.eod_id", eod, "--null-tokenizer-eod-id")
+        if "data.tokenizer" in draft.defaults:  # the tokenizer now adds no id
+            draft.defaults["data.tokenizer"] = str(int(draft["data.tokenizer"]) + 1)
     if size := draft.take("--vocab-size"):
         draft.set("model.vocab_size", size, "--vocab-size")
-    return None
 
 
-def checkpoints(draft: Draft) -> Path | None:
-    """Returns the workdir."""
+def padded_vocabulary(draft: Draft) -> None:
+    if size := draft.take("--padded-vocab-size"):
+        draft.values["model.vocab_size"], draft.sources["model.vocab_size"] = size, "--padded-vocab-size"
+
+
+def checkpoints(draft: Draft) -> None:
     save, load = draft.take("--save"), draft.take("--load")
-    workdir = Path(save).expanduser() if save else None
+    workdir = draft.workdir = Path(save).expanduser() if save else None
     draft.defaults["checkpoint.save"] = workdir is not None
     if workdir is None:
         keys = ("checkpoint.interval", "checkpoint.save_initial")
@@ -92,12 +85,37 @@ def checkpoints(draft: Draft) -> Path | None:
         draft.drop("checkpoint.load_optimizer", "fine-tuning starts Adam afresh, and keeps its own state on a restart")
     elif not draft["checkpoint.resume_from"]:
         draft.drop("checkpoint.load_optimizer", "there is no checkpoint under --load")
-    return workdir
+
+
+def retention(draft: Draft) -> None:
+    """Each of the two flags keeps the newest checkpoint, and of the older ones every n-th."""
+    if draft.workdir is None:
+        return
+    name, lasting = "--save-retain-interval", draft.take("--save-retain-interval")
+    if often := draft.take("--non-persistent-save-interval"):
+        name, interval = "--non-persistent-save-interval", draft["checkpoint.interval"]
+        if interval % often:
+            draft.warnings.append(f"{name} {often} has no effect: it does not divide --save-interval {interval}.")
+            often = None
+        else:
+            lasting = lasting or interval
+            draft.values["checkpoint.interval"], draft.sources["checkpoint.interval"] = often, name
+    if lasting:
+        draft.set("checkpoint.keep_every", lasting, name)
+    if lasting or often:
+        draft.defaults["checkpoint.keep"] = 1
 
 
 def _load(draft: Draft, load: str, workdir: Path | None) -> None:
     refuse_foreign_checkpoint("--load", load)
     is_workdir = workdir is not None and Path(load).expanduser().resolve() == workdir.resolve()
+    own = checkpoint_folders(workdir) if workdir else []
+    if not own:  # once the run has a checkpoint, the one that it began from may be gone
+        load = with_step(load, draft.take("--ckpt-step"))
+    elif is_workdir:
+        named = with_step(load, draft.take("--ckpt-step"))
+        if named != load and Path(named).name != own[0].name:
+            raise UserError(f"A run resumes from its newest checkpoint. To go back to {named}, give a new --save.")
     required, finetune = draft.take("--exit-on-missing-checkpoint"), draft.take("--finetune")
     if is_workdir and draft["checkpoint.init_from"]:
         return  # as in Megatron, --pretrained-checkpoint stands in until there is a checkpoint to resume
@@ -114,6 +132,17 @@ def _load(draft: Draft, load: str, workdir: Path | None) -> None:
         draft.warnings.append(f"--load {load} has no checkpoint yet, so the run starts from random weights.")
     elif not draft["checkpoint.load_optimizer"]:  # which acts only on a checkpoint that is named
         draft.set("checkpoint.resume_from", load, "--load")
+
+
+def with_step(load: str, tag: str | None) -> str:
+    """The checkpoint that `--ckpt-step` names under `--load`."""
+    if tag is None or tag == "0":
+        return load
+    step, folders = tag.removeprefix("global_step"), checkpoint_folders(load)
+    if named := [folder for folder in folders if folder.name == step]:
+        return str(named[0])
+    steps = ", ".join(folder.name for folder in folders[:10]) or "none"
+    raise UserError(f"--load {load} has no checkpoint of step {step}. Its newest are: {steps}.")
 
 
 def refuse_foreign_checkpoint(flag: str, path: str) -> None:

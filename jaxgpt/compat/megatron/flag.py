@@ -1,8 +1,9 @@
 """One row of the flag table, and the ways to write one."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jaxgpt.config import SETTINGS
 from jaxgpt.config.setting import Setting
@@ -11,7 +12,13 @@ from jaxgpt.errors import UserError
 _SHAPES = {int: "N", float: "X", str: "TEXT", bool: "0|1"}
 
 
-@dataclasses.dataclass(frozen=True)
+class Condition(NamedTuple):
+    words: str
+    holds: Callable[[Any, str], bool]
+    """Takes the config's values by key, and the flag's own value."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Flag:
     names: tuple[str, ...]
     meaning: str
@@ -24,8 +31,10 @@ class Flag:
     keys: tuple[str, ...] = ()
     sets: Callable[[Any], Mapping[str, Any]] | None = None
     """From its value to config values. Without this, a rule reads the flag together with others."""
-    neutral: str | None = None
-    """The one value with which a refused flag is accepted."""
+    neutrals: tuple[str, ...] = ()
+    """The values with which a refused flag asks for nothing, and is accepted."""
+    condition: Condition | None = None
+    """When a refused flag acts, if not always."""
     dialect: str | None = None
     """The only system that has this flag."""
 
@@ -33,9 +42,17 @@ class Flag:
     def name(self) -> str:
         return self.names[0]
 
+    @property
+    def neutral(self) -> str | None:
+        return next(iter(self.neutrals), None)
+
+    def is_neutral(self, given: Any) -> bool:
+        def plain(word: str) -> str:
+            return re.sub(r"(?<=\d)\.0*$", "", word)
+
+        return bool(self.neutrals) and all(plain(word) in self.neutrals for word in str(given).split())
+
     def parse(self, words: Sequence[str]) -> Any:
-        if self.status == "refused":
-            return " ".join(words)
         if not words and self.shape and not self.shape.startswith("["):
             raise UserError(f"{self.name} needs a value: {self.name} {self.shape}. Is a shell variable empty?")
         if self.shape == "PATH...":
@@ -71,7 +88,7 @@ def choice(names: str, key: str, options: Mapping[str, Any], meaning: str = "") 
     return dataclasses.replace(flag, sets=lambda given: {} if options[given] is None else {key: options[given]})
 
 
-def rule(names: str, takes: type | tuple[str, ...] | None, keys: str, meaning: str, least: int = 1) -> Flag:
+def rule(names: str, takes: type | tuple[str, ...] | None, keys: str, meaning: str, least: int | None = 1) -> Flag:
     """A rule reads it. It takes nothing, one of some words (in any letter case), a list of paths, or a typed value."""
     flag = Flag(tuple(names.split()), meaning, keys=tuple(keys.split()))
     if takes is None:
@@ -87,14 +104,47 @@ def rule(names: str, takes: type | tuple[str, ...] | None, keys: str, meaning: s
     return dataclasses.replace(flag, shape=_SHAPES[takes], read=setting.parse)
 
 
+def adjusted(flag: Flag, adjust: Callable[[Any], Any]) -> Flag:
+    """The original gives a meaning to numbers that the key does not take, and `adjust` turns them into the key's."""
+    number = Setting(flag.name, SETTINGS[flag.keys[0]].kind, None, "")
+
+    def read(text: str) -> Any:
+        given = number.parse(text)
+        return flag.read(text if given is None else adjust(given))
+
+    return dataclasses.replace(flag, read=read)
+
+
+def off_if_empty(flag: Flag) -> Flag:
+    """An empty value, as in `--wandb-project ""`, leaves its key unset."""
+    return dataclasses.replace(
+        flag, shape=f"[{flag.shape}]", sets=lambda given: {} if given is True else dict.fromkeys(flag.keys, given)
+    )
+
+
 def no_effect(reason: str, names: str) -> list[Flag]:
     """Those that take a value are written `--name=X`, or `--name=X...`. The others must not swallow a stray word."""
-    parts = (name.partition("=") for name in names.split())
-    return [Flag((name,), reason, "no effect", shape and f"[{shape}]") for name, _, shape in parts]
+    return [Flag(spellings, reason, "no effect", shape and f"[{shape}]") for spellings, shape in _listed(names)]
 
 
-def refused(feature: str, names: str, neutral: str | None = None) -> list[Flag]:
-    return [Flag((name,), feature, "refused", neutral=neutral) for name in names.split()]
+def refused(feature: str, names: str, condition: Condition | None = None) -> list[Flag]:
+    """Written as for `no_effect`, but that in place of X may stand the values that ask for nothing: `--name=1|0`."""
+    flags = []
+    for spellings, shape in _listed(names):
+        neutrals = tuple(word for word in shape.removesuffix("...").split("|") if word not in ("", "X"))
+        flags.append(Flag(spellings, feature, "refused", shape, str, neutrals=neutrals, condition=condition))
+    return flags
+
+
+def _listed(names: str) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each flag's names and shape. `--[no|disable]-x` is one flag with two names, and `--[no-]x` is two flags."""
+    for entry in re.sub(r"--\[no-\](\S+)", r"--\1 --no-\1", names).split():
+        name, _, shape = entry.partition("=")
+        yield tuple(dict.fromkeys(name.replace("[no|disable]", word) for word in ("no", "disable"))), shape
+
+
+def refusal(what: str, feature: str) -> str:
+    return f"{what} asks for {feature}, which jaxgpt does not have."
 
 
 def only_in(dialect: str, flags: Sequence[Flag]) -> list[Flag]:

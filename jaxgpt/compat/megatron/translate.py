@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxgpt.compat.megatron import file_rules, rules
-from jaxgpt.compat.megatron.deepspeed import apply_deepspeed_file
+from jaxgpt.compat.megatron import data_rules, deepspeed, file_rules, galvatron_rules, layout_rules, rules
+from jaxgpt.compat.megatron.corrections import keep_earlier_translation
 from jaxgpt.compat.megatron.dialects import DIALECTS, SIZE_KEYS
 from jaxgpt.compat.megatron.draft import Draft
 from jaxgpt.compat.megatron.flag import Flag
@@ -44,53 +44,79 @@ class Job:
 
 def translate(given: Mapping[Flag, Any], devices: int | None) -> Job:
     """Without `devices`, the job is good for finding faults and for joining the cluster, but its batch is not final."""
-    draft = Draft(given)
-    draft.take("--print-config")
-    dialect, why = _dialect(draft, given)
-    draft.defaults |= DIALECTS[dialect]
-    if devices == 1:
-        draft.defaults.pop("parallel.pipeline", None)
-    named_devices = rules.cluster_size(draft, devices)
-
-    rules.galvatron_size(draft)
-    rules.architecture(draft)
-    rules.fp8(draft)
-    rules.galvatron_layout(draft)
-    rules.virtual_stages(draft)
-    rules.uneven_stages(draft)
-    rules.recomputation(draft)
-    _deepspeed(draft)
-    rules.batch(draft, devices or 1)
-    rules.domino(draft, devices or 1)
-    rules.schedule(draft)
-    rules.trace(draft)
-    file_rules.data(draft)
-    no_tokenizer = file_rules.tokenizer(draft, dialect)
-    workdir = file_rules.checkpoints(draft)
-    rules.galvatron_profile(draft, workdir)
-
+    draft = _drafted(given, devices)
+    if draft.faults:
+        raise UserError("\n".join(draft.faults))
+    keep_earlier_translation(draft)
     check_loss = draft.take("--check_loss", False)
     local_rank = draft.take("--local_rank", -1)
     if draft.unread:
         draft.idle["the other flags leave them nothing to act on"] += draft.unread
-    missing = _missing(draft, no_tokenizer)
+    missing = [*_missing(draft), *draft.missing]
     try:
         with naming_flags(draft.sources):
-            config = Config.build(merge(draft.defaults, draft.values), dialect, frozenset(draft.values))
+            config = Config.build(merge(draft.defaults, draft.values), draft.dialect, frozenset(draft.values))
     except UserError:
         require([name for name in missing if name in map(_flag_for, SIZE_KEYS)])  # rather than blame our default
         raise
     return Job(
         config=config,
-        workdir=workdir,
+        workdir=draft.workdir,
         check_loss=check_loss,
         local_rank=None if local_rank == -1 else local_rank,
-        named_devices=named_devices,
+        named_devices=layout_rules.named_devices(draft),
         missing=missing,
-        notes=[f"Dialect: {dialect}{why}.", *_idle_notes(draft.idle)],
+        notes=[draft.notes[0], *_idle_notes(draft.idle), *draft.notes[1:]],
         warnings=draft.warnings,
         sources=draft.sources,
     )
+
+
+def faults_in(given: Mapping[Flag, Any]) -> list[str]:
+    """The mistakes and refusals that only the flags together, or the files that they name, show."""
+    return [] if any(flag.name == "--task" for flag in given) else _drafted(given, None).faults
+
+
+def _drafted(given: Mapping[Flag, Any], devices: int | None) -> Draft:
+    draft = Draft(given, devices)
+    draft.take("--print-config")
+    # A rule comes after those whose keys it reads, and after those that it wins over.
+    for rule in (
+        _dialect,
+        layout_rules.cluster,
+        file_rules.checkpoints,
+        file_rules.retention,
+        galvatron_rules.model,
+        galvatron_rules.training,
+        galvatron_rules.ignored_beside_a_file,
+        galvatron_rules.layout,
+        rules.trace,
+        galvatron_rules.profile,
+        rules.architecture,
+        rules.gelu,
+        rules.llama_head,
+        rules.fp8,
+        rules.conditional_refusals,
+        rules.batch_schedule,
+        rules.schedule,
+        layout_rules.stages,
+        layout_rules.fsdp,
+        layout_rules.recomputation,
+        deepspeed.apply,
+        rules.weight_decay,
+        rules.batch,
+        rules.token_limit,
+        rules.evaluation,
+        layout_rules.domino,
+        data_rules.listed_in_files,
+        data_rules.weighted_splits,
+        data_rules.paths,
+        file_rules.tokenizer,
+        file_rules.padded_vocabulary,
+    ):
+        with draft.noting_faults():
+            rule(draft)
+    return draft
 
 
 def lambada_words(given: Mapping[Flag, Any]) -> tuple[list[str], list[str]]:
@@ -101,7 +127,10 @@ def lambada_words(given: Mapping[Flag, Any]) -> tuple[list[str], list[str]]:
     draft.take("--task")
     draft.take("--print-config")
     file_rules.refuse_foreign_checkpoint("--load", model := draft.take("--load"))
-    file_rules.tokenizer(draft, "megatron")
+    model = file_rules.with_step(model, draft.take("--ckpt-step"))
+    file_rules.tokenizer(draft)
+    if draft.faults:
+        raise UserError("\n".join(draft.faults))
     mode = "strict" if draft.take("--strict-lambada") else "last-token"
     words = ["lambada", f"--model={model}", f"--data={draft.take('--valid-data')}", f"--mode={mode}"]
     words += [f"{flag}={draft.values.pop(key)}" for key, flag in _EVAL_FLAGS.items() if key in draft.values]
@@ -137,29 +166,24 @@ def _flag_for(key: str) -> str:
     return next((flag.name for flag in FLAGS if flag.keys == (key,)), f"--config.{key}")
 
 
-def _dialect(draft: Draft, given: Mapping[Flag, Any]) -> tuple[str, str]:
+def _dialect(draft: Draft) -> None:
+    hints = {flag.dialect: flag.name for flag in reversed(list(draft.given)) if flag.dialect}
+    why = ""
     if named := draft.take("--dialect"):
-        return named, ""
-    hints = {flag.dialect: flag.name for flag in reversed(list(given)) if flag.dialect}
-    if len(hints) > 1:
+        draft.dialect = named
+    elif hints:
+        draft.dialect, name = next(iter(hints.items()))
+        why = f", because of {name} (--dialect chooses another)"
+    draft.notes.append(f"Dialect: {draft.dialect}{why}.")
+    draft.defaults |= DIALECTS[draft.dialect]
+    if draft.devices == 1:
+        draft.defaults.pop("parallel.pipeline", None)
+    if not named and len(hints) > 1:
         mixed = " and ".join(f"{name} is {dialect}'s" for dialect, name in hints.items())
         raise UserError(f"{mixed}, and their defaults differ. Say whose apply with --dialect {'|'.join(DIALECTS)}.")
-    for dialect, name in hints.items():
-        return dialect, f", because of {name} (--dialect chooses another)"
-    return "megatron", ""
 
 
-def _deepspeed(draft: Draft) -> None:
-    enabled = draft.take("--deepspeed")
-    if path := draft.take("--deepspeed_config"):
-        apply_deepspeed_file(draft, path)
-        if not enabled:
-            draft.warnings.append(f"{path} is read, although there is no --deepspeed.")
-    elif enabled:
-        draft.defaults["parallel.zero"] = 1
-
-
-def _missing(draft: Draft, no_tokenizer: str | None) -> list[str]:
+def _missing(draft: Draft) -> list[str]:
     """Megatron has no default for these, and ours would train something that nobody asked for."""
     stated = draft.defaults.keys() | draft.values.keys()
     # With a planned layout, a micro-batch does not settle the global one.
@@ -170,6 +194,6 @@ def _missing(draft: Draft, no_tokenizer: str | None) -> list[str]:
         "--lr": ("optimizer.lr",),
         "--data-path or --mock-data": ("data.path", "data.train_path"),
     }
-    if "checkpoint.init_from" not in stated:  # which brings its own architecture and tokenizer
-        needs = {_flag_for(key): (key,) for key in SIZE_KEYS} | needs | ({no_tokenizer: ()} if no_tokenizer else {})
+    if "checkpoint.init_from" not in stated:  # which brings its own architecture
+        needs = {_flag_for(key): (key,) for key in SIZE_KEYS} | needs
     return [flags for flags, keys in needs.items() if not stated.intersection(keys)]

@@ -2,10 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxgpt.compat.megatron.flag import Flag, value
+from jaxgpt.compat.megatron.flag import Flag, refusal, value
+from jaxgpt.compat.megatron.missing import FEATURES
 from jaxgpt.compat.megatron.table import FLAGS
 from jaxgpt.config import SETTINGS
 from jaxgpt.errors import UserError
@@ -17,35 +18,61 @@ def _spelling(name: str) -> str:
 
 _NATIVE = [value(f"--config.{key}", key) for key in SETTINGS]
 _BY_SPELLING = {_spelling(name): flag for flag in (*FLAGS, *_NATIVE) for name in flag.names}
+_FEATURE_OF_VALUE = {
+    (name, word.lower()): feature.name
+    for feature in FEATURES
+    for name, words in feature.values.items()
+    for word in words.split()
+}
 # Also with one dash, or the longer ones of a word processor: as the value of the flag before, those would be lost.
 _LOOKS_LIKE_A_FLAG = re.compile(r"--|[-\u2010-\u2015\u2212]+[A-Za-z]")
-_LAUNCHERS = "--nproc-per-node --nnodes --node-rank --master-addr --master-port --rdzv-endpoint --num-gpus --hostfile"
+_LAUNCHERS = """--nproc-per-node --nnodes --node-rank --master-addr --master-port --rdzv-endpoint --rdzv-backend
+    --rdzv-id --max-restarts --standalone --tee --num-gpus --hostfile"""
 _ELSEWHERE = {
     "--workdir": "is a flag of `jaxgpt train`. Here the workdir is --save.",
     "--config": "is a flag of `jaxgpt train`. Here --config.KEY=VALUE sets one key.",
-    **dict.fromkeys(("--ckpt-step", "--load-iteration"), "is not read. Name the step as --load DIR/checkpoints/STEP."),
-    **dict.fromkeys(_LAUNCHERS.split(), "is a flag of the launcher. Put it before the program's name, or take it out."),
+    **dict.fromkeys(_LAUNCHERS.split(), "is a flag of the launcher. Put it before the program's name."),
 }
 
 
-def parse_words(words: Sequence[str]) -> tuple[dict[Flag, Any], list[str]]:
-    """Each flag's value, and a note for each flag given again with another: as with argparse, the last one counts."""
+def parse_words(
+    words: Sequence[str], more_faults: Callable[[Mapping[Flag, Any]], list[str]] = lambda given: []
+) -> tuple[dict[Flag, Any], list[str]]:
+    """Each flag's value, and a note for each flag given again with another: as with argparse, the last one counts.
+
+    If a word is at fault, the error also names those that `more_faults` finds among the sound flags.
+    """
     given: dict[Flag, Any] = {}
-    notes, faults = [], []
-    for name, *values in _group(words):
+    faults: dict[Flag | int, str] = {}  # a refusal stands under its flag, since a later value withdraws it
+    notes = []
+    for place, (name, *values) in enumerate(_group(words)):
         try:
-            flag = _find(name, values)
-            is_native_switch = flag in _NATIVE and SETTINGS[flag.keys[0]].kind is bool
+            flag = _find(name)
+            faults.pop(flag, None)
+            if feature := _asked_for(flag, " ".join(values)):
+                fix = f" Only {' or '.join(flag.neutrals)} is accepted." if flag.neutral else ""
+                faults[flag] = refusal(" ".join([name, *values]), feature) + fix
+                continue
+            is_native_switch = flag.name.startswith("--config.") and SETTINGS[flag.keys[0]].kind is bool
             parsed = flag.parse(values or ["true"] * is_native_switch)
         except UserError as error:
-            faults.append(str(error))
+            faults[place] = str(error)
             continue
         if given.get(flag, parsed) != parsed:
             notes.append(f"{name} is given more than once: {parsed} replaces {given[flag]}.")
         given[flag] = parsed
     if faults:
-        raise UserError("\n".join([*faults, "`jaxgpt megatron --help` lists the flags."]))
+        everything = [*faults.values(), *more_faults(given)]
+        raise UserError("\n".join([*everything, "`jaxgpt megatron --help` lists the flags."]))
     return given, notes
+
+
+def _asked_for(flag: Flag, text: str) -> str | None:
+    """The missing feature that a flag asks for, whatever the other flags say."""
+    if flag.status != "refused":
+        return _FEATURE_OF_VALUE.get((flag.name, text.lower()))
+    is_blank = bool(flag.shape) and not text  # which is a mistake of its own
+    return None if flag.condition or is_blank or flag.is_neutral(text) else flag.meaning
 
 
 def _group(words: Sequence[str]) -> list[list[str]]:
@@ -62,7 +89,7 @@ def _group(words: Sequence[str]) -> list[list[str]]:
     return groups
 
 
-def _find(name: str, values: list[str]) -> Flag:
+def _find(name: str) -> Flag:
     flag = _BY_SPELLING.get(_spelling(name))
     if flag is None:
         if " " in name:
@@ -71,11 +98,9 @@ def _find(name: str, values: list[str]) -> Flag:
             raise UserError(f"{name} begins with a typographic dash. Type it again, with two hyphens.")
         if _spelling(name) in _ELSEWHERE:
             raise UserError(f"{name} {_ELSEWHERE[_spelling(name)]}")
-        # Most unknown flags are real ones of some Megatron, and a flag that merely looks like them is bad advice.
+        # Most unknown flags are real ones of some fork, and a flag that merely looks like them is bad advice.
         close = difflib.get_close_matches(_spelling(name), _BY_SPELLING, n=1, cutoff=0.88)
-        fix = f"Did you mean {_BY_SPELLING[close[0]].name}?" if close else "Take it out, if the job can do without."
+        fork = "If it is a fork's own, read there whether it changes the maths."
+        fix = f"Did you mean {_BY_SPELLING[close[0]].name}?" if close else fork
         raise UserError(f"{name} is unknown. {fix}")
-    if flag.status == "refused" and values != [flag.neutral]:
-        fix = "Take it out" + (f", or give {flag.neutral}" if flag.neutral else "")
-        raise UserError(f"{' '.join([name, *values])} asks for {flag.meaning}, which jaxgpt does not have. {fix}.")
     return flag

@@ -1,0 +1,253 @@
+"""The features that jaxgpt lacks: the flags that ask for each, which are refused, and those that only tune it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxgpt.compat.megatron.flag import Condition, Flag, no_effect, only_in, refused
+
+
+class Feature(NamedTuple):
+    name: str
+    flags: list[Flag]
+    settings: list[Flag]
+    """They act only while the feature is on, and so are accepted."""
+    values: Mapping[str, str]
+    """For flags that are otherwise honoured, the values that ask for it."""
+
+
+def _feature(
+    name: str, flags: str, settings: str = "", values: Mapping[str, str] | None = None, only: Condition | None = None
+) -> Feature:
+    idle = no_effect(f"they act only with {name}", settings)
+    return Feature(name, refused(name, flags, only), idle, values or {})
+
+
+def _hides_tokens(config: Any, window: str) -> bool:
+    back = re.fullmatch(r"\(?(\d+|-1), *0\)?", window)
+    return back is None or 0 <= float(back[1]) < config["model.seq_length"] - 1
+
+
+_ROPE = Condition("with RoPE", lambda config, _: config["model.position_embedding_type"] == "rope")
+_FP8 = Condition("with fp8", lambda config, _: config["train.fp8"])
+_NO_BIASES = Condition("without the other biases", lambda config, _: not config["model.bias"])
+_SHORT = Condition("if shorter than the sequence", _hides_tokens)
+_POSITIONS = "--position-embedding-type"
+
+# fmt: off
+_MODEL = [
+    _feature(
+        "mixture of experts",
+        """--num-experts=1|0... --num-experts-switch=X --expert-model-parallel-size=1 --global_ep_deg=1
+        --global_tp_of_ep_deg=1""",
+        """--expert-tensor-parallel-size=X --expert-tensor-parallel-num-weight-shards=X --expert-parallel
+        --expert-interval=X --enable-expert-tensor-parallelism --topk=X --mlp-type=X --use-tutel
+        --create-moe-param-group --disable-moe-token-dropping --disable-moe-top2-2nd-expert-sampling
+        --overlap-moe-expert-parallel-comm --overlap-dispatch-backward-with-experts-wgrad
+        --ep-overlap-early-attn-memory-release --high-priority-a2a-comm-stream --use-grouped-gemm-for-shared-expert
+        --use-fused-weighted-squared-relu --save-tokens-per-expert-interval=X --export-moe-apply-probs-on-input
+        --moe-apply-probs-on-input --moe-aux-loss-coeff=X... --moe-combine-bwd-dtype=X --moe-deepep-num-sms=X
+        --moe-dispatch-fwd-dtype=X --moe-enable-deepep --moe-enable-routing-replay --moe-eval-capacity-factor=X
+        --moe-expert-capacity-factor=X --moe-expert-parallel-size=X --moe-expert-rank-capacity-factor=X
+        --moe-extended-tp --moe-ffn-hidden-size=X --moe-flex-dispatcher-backend=X --moe-flex-dispatcher-num-sms=X
+        --moe-grouped-gemm --moe-hybridep-num-blocks-permute=X --moe-hybridep-num-blocks-unpermute=X
+        --moe-hybridep-num-sms=X --moe-hybridep-num-sms-preprocessing=X --moe-hybridep-pad-uneven-dispatch-inputs
+        --moe-input-jitter-eps=X --moe-latent-size=X --moe-layer-freq=X --moe-layer-recompute --moe-loss-coeff=X
+        --moe-min-capacity=X --moe-mlp-glu-interleave-size=X --moe-ncclep-zero-copy --moe-pad-expert-input-to-capacity
+        --moe-pad-experts-for-cuda-graph-inference --moe-paged-stash --moe-paged-stash-buffer-size-factor-cpu=X
+        --moe-paged-stash-buffer-size-factor-cuda=X --moe-paged-stash-page-size=X --moe-per-layer-logging
+        --moe-permute-fusion --moe-permute-fusion-into-hybridep --moe-router-bias-update-rate=X --moe-router-dtype=X
+        --moe-router-enable-expert-bias --moe-router-force-biased=X --moe-router-force-load-balancing
+        --moe-router-fusion --moe-router-group-topk=X --moe-router-load-balancing-type=X... --moe-router-num-groups=X
+        --moe-router-padding-for-fp8 --moe-router-padding-for-quantization --moe-router-pre-softmax
+        --moe-router-quantile-balancing-ema=X --moe-router-score-function=X --moe-router-topk=X
+        --moe-router-topk-limited-devices=X --moe-router-topk-scaling-factor=X --moe-routing-trace-capture-hidden-states
+        --moe-routing-trace-capture-logits --moe-routing-trace-dump-weights --moe-routing-trace-max-training-iters=X
+        --moe-routing-trace-path=X --moe-shared-expert-gate --moe-shared-expert-glu-interleave-size=X
+        --moe-shared-expert-intermediate-size=X --moe-shared-expert-overlap --moe-single-grouped-bias
+        --moe-single-grouped-weight --moe-token-dispatcher-type=X --moe-token-drop-policy=X --moe-token-dropping
+        --moe-train-capacity-factor=X --moe-upcycling-granularity=X --moe-use-grouped-tensor
+        --moe-use-legacy-grouped-gemm --moe-use-upcycling --moe-z-loss-coeff=X""",
+    ),
+    _feature("QK-norm", "--qk-layernorm --qk-l2-norm",
+             "--apply-wd-to-qk-layernorm --no-weight-decay-cond-type=X --export-qk-l2-norm"),
+    _feature("QK-clip", "--qk-clip", "--qk-clip-alpha=X --qk-clip-threshold=X"),
+    _feature("biases on queries, keys and values alone", "--add-qkv-bias", only=_NO_BIASES),
+    _feature("a sliding window", "--window-size=X", "--window-attn-skip-freq=X", only=_SHORT),
+    _feature("attention sinks or gates", "--softmax-type=vanilla --attention-output-gate"),
+    _feature(
+        "multi-latent attention", "--multi-latent-attention",
+        """--q-lora-rank=X --kv-lora-rank=X --qk-head-dim=X --qk-pos-emb-head-dim=X --v-head-dim=X --cache-mla-latents
+        --mla-down-proj-fusion""",
+    ),
+    _feature(
+        "linear or sparse attention", "--experimental-attention-variant=X",
+        """--linear-attention-freq=X --linear-conv-kernel-dim=X --linear-key-head-dim=X --linear-value-head-dim=X
+        --linear-num-key-heads=X --linear-num-value-heads=X --dsa-indexer-n-heads=X --dsa-indexer-head-dim=X
+        --dsa-indexer-topk=X --dsa-indexer-topk-freq=X --dsa-indexer-skip-topk-offset=X --dsa-indexer-loss-coeff=X
+        --dsa-indexer-use-sparse-loss --dsa-indexer-rope-interleaved --dsa-indexer-k-norm-epsilon=X
+        --dsa-indexer-k-norm-fp32 --dsa-kernel-backend=X --[no|disable]-dsa-indexer-rotate-activation
+        --[no|disable]-dsa-indexer-scoring-relu""",
+    ),
+    _feature(
+        "Mamba layers",
+        """--is-hybrid-model --hybrid-layer-pattern=X --hybrid-override-pattern=X --hybrid-attention-ratio=0
+        --hybrid-mlp-ratio=0 --export-model-type=GPTModel""",
+        """--mamba-state-dim=X --mamba-head-dim=X --mamba-num-groups=X --mamba-num-heads=X --disable-mamba-mem-eff-path
+        --mamba-training-ssm-states-dtype=X --mamba-inference-conv-states-dtype=X --mamba-inference-ssm-states-dtype=X
+        --gdp-num-householder=X --gdp-cutedsl-kernel --gdp-num-chunk-states-to-recompute=X""",
+    ),
+    _feature(
+        "scaled RoPE frequencies", "--use-rope-scaling --rope-type=rope",
+        """--rope-scaling-factor=X --rotary-scaling-factor=X --mscale=X --mscale-all-dim=X --yarn-beta-fast=X
+        --yarn-beta-slow=X --yarn-original-max-position-embeddings=X --yarn-correction-range-round-to-int
+        --no-yarn-correction-range-round-to-int""",
+        {_POSITIONS: "yarn"}, only=_ROPE,
+    ),
+    _feature("RoPE on adjacent channels", "--rotary-interleaved", only=_ROPE),
+    _feature("layers without positions", "--no-rope-freq=X", values={_POSITIONS: "none"}, only=_ROPE),
+    _feature("ALiBi", "", values={_POSITIONS: "alibi"}),
+    _feature("relative or multimodal positions", "",
+             "--relative-attention-num-buckets=X --relative-attention-max-distance=X --mrope-section=X...",
+             {_POSITIONS: "relative mrope"}),
+    _feature("squared ReLU", "--squared-relu"),
+    _feature("a gate other than SwiGLU", "--quick-geglu --glu-linear-offset=0 --activation-func-clamp-value=X",
+             values={"--glu-activation": "geglu liglu reglu"}),
+    _feature("a norm after the embedding", "--embed-layernorm"),
+    _feature("hyper-connections", "--enable-mhc-connections",
+             """--mhc-num-residual-streams=X --mhc-sinkhorn-iterations=X --mhc-init-gating-factor=X
+             --mhc-recompute-layer-num=X"""),
+    _feature("multi-token prediction", "--mtp-num-layers=0",
+             """--mtp-loss-scaling-factor=X --mtp-use-repeated-layer --mtp-detach-heads --mtp-hsm --mtp-standalone
+             --mtp-hybrid-override-pattern=X"""),
+    _feature("layers that share weights", "--num-unique-layers=X", "--param-sharing-style=X"),
+    _feature("layers that a file or module describes",
+             """--spec=local... --model-spec=X... --heterogeneous-layers-config-path=X
+             --heterogeneous-layers-config-encoded-json=X --enable-gpt-oss --export-offline-model"""),
+    _feature(
+        "Retro's retrieval", "--retro-add-retriever --retro-project-dir=X --retro-workdir=X",
+        """--retro-cyclic-train-iters=X --retro-encoder-layers=X --retro-encoder-hidden-dropout=X
+        --retro-encoder-attention-dropout=X --retro-num-neighbors=X --retro-num-retrieved-chunks=X
+        --retro-return-doc-ids --retro-attention-gate=X --retro-no-verify-neighbor-count""",
+    ),
+    _feature(
+        "a vision model", "--vision-pretraining",
+        """--vision-pretraining-type=X --vision-backbone-type=X --swin-backbone-type=X --num-classes=X --img-h=X
+        --img-w=X --img-dim=X --num-channels=X --patch-dim=X --classes-fraction=X --data-per-class-fraction=X
+        --head-lr-mult=X --mask-type=X --mask-factor=X --iter-per-epoch=X --dino-local-img-size=X
+        --dino-local-crops-number=X --dino-head-hidden-size=X --dino-bottleneck-size=X --dino-freeze-last-layer=X
+        --dino-norm-last-layer --dino-warmup-teacher-temp=X --dino-teacher-temp=X
+        --dino-warmup-teacher-temp-epochs=X""",
+    ),
+]
+_TRAINING = [
+    _feature(
+        "Muon", "",
+        """--muon-momentum=X --muon-no-split-qkv --muon-nesterov --muon-use-nesterov --muon-scale-mode=X
+        --muon-fp32-matmul-prec=X --muon-coefficient-type=X --muon-num-ns-steps=X --muon-tp-mode=X --muon-use-syrk
+        --muon-extra-scale-factor=X --muon-scalar-optimizer=X --no-use-layer-wise-param-layout""",
+        {"--optimizer": "muon dist_muon adaptive_muon"},
+    ),
+    _feature("SGD, Lion, SOAP or 8-bit Adam", "--use-bnb-optimizer", "--sgd-momentum=X --lion-beta1=X --lion-beta2=X",
+             {"--optimizer": "sgd lion soap"}),
+    _feature("a learning rate of its own for the embeddings", "--decoupled-lr=X", "--decoupled-min-lr=X"),
+    _feature("muP", "--use-mup",
+             """--mup-width-mult=X --mup-base-hidden-size=X --mup-embedding-mult=X --mup-output-mult=X
+             --mup-base-head-dim=X --mup-attn-scale-power=X"""),
+    _feature("another initialisation",
+             "--init-method-xavier-uniform --data-parallel-random-init --embedding-init-method-std=X"),
+    _feature("frozen weights", "--freeze-all-layers --freeze-base-for-mtp --qad-train-target=both"),
+    _feature("fp8 for another set of matmuls", "--[no|disable]-fp8-wgrad --first-last-layers-bf16 --fp8-output-proj",
+             "--num-layers-at-start-in-bf16=X --num-layers-at-end-in-bf16=X", only=_FP8),
+    _feature(
+        "fp4 or another quantisation",
+        """--fp4-format=X --te-precision-config-file=X --kitchen-config-file=X --kitchen-recipe-number=X
+        --export-quant-cfg=X --export-real-quant-cfg=None --export-kv-cache-quant=none --modelopt-enabled
+        --load-model-opt-format""",
+        """--fp4-recipe=X --fp4-quantizer-factory=X --fp4-param-gather --fp8-quantizer-factory=X
+        --reuse-grad-buf-for-mxfp8-param-ag --use-kitchen-attention --kitchen-attention-backend=X""",
+    ),
+    _feature(
+        "distillation", "--kd --mos --logits-load-dir=X --logits-save-dir=X --export-kd-teacher-load=X",
+        """--kd-alpha-ce=X --kd-beta-ce=X --kd-temp=X --load-teacher=X --num-layers-teacher=X --num-experts-teacher=X...
+        --hidden-size-teacher=X --num-attention-heads-teacher=X --logits-save-top-k=X --logits-save-top-p=X
+        --logits-save-top-p-min-k=X --logits-save-dtype=X --logits-load-decode-threads=X --logits-load-prefetch-factor=X
+        --logits-load-msc-prefetch-depth=X --logits-load-kd-loss-alpha=X --logits-load-ignore-errors
+        --export-kd-teacher-model-config=X --export-kd-teacher-ckpt-format=X --export-kd-cfg=X""",
+    ),
+    _feature(
+        "a loss on answers only",
+        "--sft --loss-on-targets-only --reweight-loss-based-on-position-frequency --finetune-hf-dataset=X",
+        "--sft-tokenizer-prompt-format=X --finetune-data-split=X --finetune-data-files=X...",
+        {"--tokenizer-type": "SFTTokenizer"},
+    ),
+    _feature(
+        "reinforcement learning", "--perform-rl-step",
+        """--refit-method=X --grpo-prompts-per-step=X --grpo-group-size=X --grpo-iterations=X --grpo-clamp-eps-lower=X
+        --grpo-clamp-eps-upper=X --grpo-kl-beta=X --grpo-entropy-term-weight=X --grpo-filter-groups-with-same-reward
+        --langrl-env-config=X --rl-prompts-per-eval=X --rl-generation-lag=X --rl-max-inflight-requests=X
+        --rl-submission-granularity=X --rl-consumption-granularity=X --rl-durable-rollout-bank --rl-rollout-bank-dir=X
+        --rl-rollout-bank-max-bytes=X --rl-default-temperature=X --rl-default-top-p=X --rl-default-top-k=X
+        --rl-offload-optimizer-during-inference --rl-kv-cache-management-mode=X --[no-]rl-persist-cuda-graphs
+        --[no-]rl-partial-rollouts --[no-]rl-inference-logprobs-is-correction --rl-importance-sampling-truncation-coef=X
+        --[no-]rl-use-sequence-packing --rl-sequence-packing-max-sequences-per-bin=X --rl-sequence-packing-algo=X
+        --[no-]rl-training-cuda-graphs --rl-inference-tensor-model-parallel-size=X
+        --rl-inference-pipeline-model-parallel-size=X --rl-inference-expert-model-parallel-size=X
+        --rl-inference-expert-tensor-model-parallel-size=X --rl-inference-model-unified-memory-level=X
+        --[no-]rl-offload-inference-model-weights-when-idle --[no-]rl-verify-model-weights-swap --[no-]rl-skip-bos-token
+        --rl-profile --rl-profile-dir=X --rl-inference-parsers=X...""",
+    ),
+]
+_LAYOUT = [
+    _feature(
+        "context parallelism", "--context-parallel-size=1 --hybrid-context-parallel --global_cp_deg=1 --vocab_cp=1",
+        """--cp-comm-type=X... --hierarchical-context-parallel-sizes=X... --max-seqlen-per-dp-cp-rank=X
+        --max-seqlen-per-cp-rank=X""",
+    ),
+    _feature(
+        "Ulysses sequence parallelism", "--ds-sequence-parallel-size=1 --use-ulysses",
+        """--force-ds-sequence-parallel --ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size=X
+        --ds-sequence-parallel-fpdt-offloading""",
+    ),
+]
+_DATA = [
+    _feature("fill-in-the-middle", "--fim-data",
+             """--fim-rate=X --fim-spm-rate=X --fim-split-sample=X --fim-fragment-rate=X --fim-no-prefix=X
+             --fim-prefix-token=X --fim-middle-token=X --fim-suffix-token=X --fim-pad-token=X --fim-eod-token=X"""),
+    _feature("curriculum learning or token dropping",
+             "--data-efficiency-curriculum-learning --random-ltd --phase-transition-iterations=X"),
+    _feature("a sample order of one's own",
+             """--train-data-exact-num-epochs=X --train-idx-path=X --train-desc-path=X --train-doc-idx-path=X
+             --train-sample-idx-path=X --train-shuffle-idx-path=X"""),
+    _feature("skipping by step (`train.skip_samples` skips by sample)",
+             "--iterations-to-skip=X... --skip-train-iteration-range=X..."),
+    _feature("the data loaders of 2019 (`--data-path` reads text too)", "--train-data=X... --test-data=X...",
+             """--lazy-loader --resume-dataloader --shuffle --cache-dir=X --tokenizer-path=X --tokenizer-model-type=X
+             --text-key=X --loose-json --presplit-sentences"""),
+    _feature("added or padding tokens",
+             "--vocab-extra-ids=0 --tokenizer-special-tokens=X... --null-tokenizer-pad-id=-1"),
+    _feature("a tiktoken, multimodal or custom tokenizer", "--tokenizer-metadata=X",
+             "--tiktoken-pattern=X --tiktoken-num-special-tokens=X --tiktoken-special-tokens=X...",
+             {"--tokenizer-type": "TikTokenizer MultimodalTokenizer NullMultimodalTokenizer"}),
+]
+_JOB = [
+    _feature("a run that only validates (see `jaxgpt eval`)", "--skip-train --eval-only=X --inference --ds-inference"),
+    _feature("a dry run (see `jaxgpt explain`)", "--fake-process-group --use-dataset-only=X"),
+    _feature("conversion between Megatron's checkpoints (see `jaxgpt export`)", "--ckpt-convert-format=X",
+             "--ckpt-convert-save=X"),
+    _feature("a resume that resets only the step or the schedule (see `--finetune`)",
+             "--override-ckpt-iteration=X --reset-iteration --no-load-lr-state"),
+    _feature("a save on another signal", "--exit-signal=SIGTERM|SIGUSR1|SIGINT|SIGHUP"),
+    _feature("settings in YAML", "--yaml-cfg=X"),
+]
+# fmt: on
+_LOADED = "Galvatron's saved initial weights (see `--finetune`)"
+
+FEATURES: list[Feature] = [
+    *_MODEL,
+    *_TRAINING,
+    *_LAYOUT,
+    *_DATA,
+    *_JOB,
+    Feature(_LOADED, only_in("galvatron", refused(_LOADED, "--load_params=0")), [], {}),
+]
