@@ -1,6 +1,6 @@
 """Indexes and the loader at scale.
 
-    python benchmarks/data_index.py index blend loader
+    python benchmarks/data_index.py index loader
 
 `index` writes a sparse 20 GB file, and also times megatron-core if that is installed.
 """
@@ -76,15 +76,6 @@ def index(folder: Path) -> None:
         print(f"megatron-core: built in {theirs:.2f} s; jaxgpt takes {built / theirs:.2f} times that")
 
 
-def blend(folder: Path) -> None:
-    words = []
-    for number, weight in enumerate(10 ** np.random.default_rng(0).uniform(-3, 0, 100)):
-        write_dataset(folder / f"part{number}", 100_000 + number, 1000, sparse=True)
-        words += [str(weight), str(folder / f"part{number}")]
-    built, reopened = (timed_open(folder, " ".join(words), 10**7)[1] for _ in range(2))
-    print(f"blend of 100 datasets, 10M samples: built in {built:.1f} s, reopened in {reopened:.1f} s")
-
-
 def loader(folder: Path) -> None:
     for mean_length, rows in ((1000, 64), (1000, 8), (100, 64)):
         prefix = folder / f"documents{mean_length}"
@@ -97,7 +88,7 @@ def loader(folder: Path) -> None:
 
 
 def main() -> None:
-    measures = {"index": index, "blend": blend, "loader": loader}
+    measures = {"index": index, "loader": loader}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measures", nargs="+", choices=measures)
     for name in parser.parse_args().measures:

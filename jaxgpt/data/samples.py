@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from jaxgpt.data.blend import most_taken, normalise
 from jaxgpt.data.blend_index import BlendIndex
 from jaxgpt.data.cache import Cache
 from jaxgpt.data.limits import check_samples
-from jaxgpt.data.sample_index import Part, SampleIndex, Shuffle, appended_shuffle, megatron_shuffle, window_count
+from jaxgpt.data.sample_index import Part, SampleIndex, appended_shuffle, megatron_shuffle, window_count
 from jaxgpt.errors import UserError
 
 _INDEXED_AT_ONCE = 32  # datasets
@@ -55,8 +56,8 @@ class Samples:
             if count > shuffles[0].samples:
                 shuffles.append(appended_shuffle(part, seq_length, seed, count - shuffles[0].samples))
             self._shuffles.append(shuffles)
-        self._indexes: dict[tuple[int, bool], SampleIndex] = {}
-        self._building = threading.Lock()  # one at a time, as the check of memory assumes
+        self._indexes: dict[tuple[int, bool], SampleIndex] = {}  # by dataset, and whether appended
+        self._building = threading.Lock()
         self.epochs = [
             (size - first) * share * seq_length / part.tokens
             for part, share in zip(parts, shares.tolist(), strict=True)
@@ -65,14 +66,15 @@ class Samples:
 
     def prepare(self, start: int) -> None:
         """Get ready to read from sample `start`. In a large blend, a dataset is indexed only when it first comes up."""
-        every = [(choice, shuffle) for choice, shuffles in enumerate(self._shuffles) for shuffle in shuffles]
+        every = {(choice, each.appended): each for choice, shuffles in enumerate(self._shuffles) for each in shuffles}
+        largest_first = sorted(every, key=lambda key: -every[key].nbytes)  # so that a refusal comes at once
         if len(self.parts) > _INDEXED_AT_ONCE:
-            max((shuffle for _, shuffle in every), key=lambda shuffle: shuffle.nbytes).check()
+            every[largest_first[0]].check()
         else:
-            for choice, shuffle in sorted(every, key=lambda pair: -pair[1].nbytes):  # a refusal comes first
-                self._index(choice, shuffle)
+            self._open_indexes(largest_first)
         if self._blend is not None and self.first <= start < self._size:
-            self._blend.locate(np.array([start - self.first]))
+            choices, _ = self._blend.locate(np.array([start - self.first]))
+            self._open_indexes([(int(choices[0]), False)])  # shows now whether the cache can be written
 
     def __len__(self) -> int:
         return self._size
@@ -85,25 +87,29 @@ class Samples:
         ranks, choices = numbers - self.first, np.zeros(len(numbers), np.int64)
         if self._blend is not None:
             choices, ranks = self._blend.locate(ranks)
-        batch = np.empty((len(numbers), self.seq_length + 1), np.int32)
+        wanted = {}
         for choice in np.unique(choices).tolist():
             skipped = 0
             for shuffle in self._shuffles[choice]:
                 rows = np.flatnonzero((choices == choice) & (ranks >= skipped) & (ranks < skipped + shuffle.samples))
                 if len(rows):
-                    tokens = self._index(choice, shuffle).read(ranks[rows] - skipped)
-                    check_ids(tokens, self._vocab_size, self.parts[choice].name)
-                    batch[rows] = tokens
+                    wanted[choice, shuffle.appended] = rows, ranks[rows] - skipped
                 skipped += shuffle.samples
+        if not all(key in self._indexes for key in wanted):
+            self._open_indexes(wanted)
+        batch = np.empty((len(numbers), self.seq_length + 1), np.int32)
+        for key, (rows, samples) in wanted.items():
+            tokens = self._indexes[key].read(samples)
+            check_ids(tokens, self._vocab_size, self.parts[key[0]].name)
+            batch[rows] = tokens
         return batch
 
-    def _index(self, choice: int, shuffle: Shuffle) -> SampleIndex:
-        key = choice, shuffle.appended
-        if key not in self._indexes:
-            with self._building:
-                if key not in self._indexes:
-                    self._indexes[key] = shuffle.index(self._cache)
-        return self._indexes[key]
+    def _open_indexes(self, keys: Iterable[tuple[int, bool]]) -> None:
+        """One at a time, as the check of memory assumes, and all of one batch's before any of the next one's."""
+        with self._building:
+            for choice, appended in keys:
+                if (choice, appended) not in self._indexes:
+                    self._indexes[choice, appended] = self._shuffles[choice][appended].index(self._cache)
 
 
 def check_ids(tokens: np.ndarray, vocab_size: int, dataset: str) -> None:

@@ -9,6 +9,7 @@ from jaxgpt import progress
 from jaxgpt.data import blend, blend_index
 from jaxgpt.data.blend_index import BlendIndex
 from jaxgpt.data.cache import Cache
+from jaxgpt.errors import UserError
 from tests.data.support import counting_dataset, everything, run_data, write_dataset
 
 WEIGHTS = {
@@ -110,6 +111,8 @@ def test_a_large_blend_indexes_what_it_reads_and_keeps_the_order(monkeypatch, pa
     first = run_data(path, train=200, data__cache_dir="cache")
     first.train.read(np.arange(3))
     assert len(list(Path("cache").glob("samples-*/"))) == 3
+    with pytest.raises(UserError, match=r"Set data\.cache_dir"):
+        run_data(path, data__cache_dir="parts/0.bin/cache")
     settings = {"train": 600, "pinned": json.loads(json.dumps(first.order)), "consumed": 200}
     longer = everything(run_data(path, **settings).train)
     assert (longer[:200] == everything(first.train)).all()
