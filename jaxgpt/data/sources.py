@@ -178,16 +178,15 @@ class Sources:
             return
         if eod in (ends := last_tokens(dataset)):
             return
-        fix = "`jaxgpt preprocess --append-eod` adds it."
-        if appended is not None or (not record and len(ends) > 1 and len(set(ends)) == 1):
+        fix = "" if appended is not None else " `jaxgpt preprocess --append-eod` adds it."
+        if appended is not None or (is_indexed(name) and not record and len(ends) > 1 and len(set(ends)) == 1):
             flag = f" (--null-tokenizer-eod-id {ends[0]} in Megatron's flags)" * (self.tokenizer.kind == "null")
-            fix = f"Its documents end with {ends[0]}. If that is their end token, set data.eod_id={ends[0]}{flag}."
+            fix += f" Its documents end with {ends[0]}: if that is their end token, set data.eod_id={ends[0]}{flag}."
+        absence = f"never occurs in the {len(head):,} tokens of {name} that were checked"
         self._warn(
-            "The end-of-document token %d %s, so %sthe model will not learn to end a text with it. %s",
+            "The end-of-document token %d %s, so %sthe model will not learn to end a text with it.%s",
             eod,
-            f"ends no document of {name}"
-            if appended is not None
-            else f"never occurs in the {len(head):,} tokens of {name} that were checked",
+            absence if appended is None else f"ends no document of {name}",
             "the end-of-document settings may have nothing to act on, and " * self._uses_eod,
             fix,
         )

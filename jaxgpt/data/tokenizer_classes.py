@@ -190,13 +190,11 @@ _GENERIC_MODEL_TYPES = (
 def class_name(settings: Settings, find: Find) -> str | None:
     """Of the class that AutoTokenizer takes, without its ending. None if the folder implies none."""
     model = read_optional(find, "config.json")
-    model_type, stated = (
-        model.get("model_type"),
-        settings.options.get("tokenizer_class") or model.get("tokenizer_class"),
-    )
+    model_type = model.get("model_type")
+    stated = settings.options.get("tokenizer_class") or model.get("tokenizer_class")
     if model_type in _GENERIC_MODEL_TYPES.split():
         return _GENERIC
-    if stated and model_type != "qwen2":
+    if stated and model_type != "qwen2":  # whose folders transformers holds to their own class
         name = stated.removesuffix("Fast").removesuffix("Tokenizer")
         return _SAME_AS.get(name, name)
     implied = (name for name, known in _CLASSES.items() if model_type in known.model_types.split())

@@ -36,19 +36,16 @@ ROLES = {"pad_token": "[MYPAD]", "eos_token": "<|im_end|>", "additional_special_
 _ADDED = [("newword", False), ("<strip>", False), ("[MYPAD]", True), ("<|im_end|>", True), ("<tool>", True)]
 
 
+def train_pieces(lines, **options):
+    model, quiet = io.BytesIO(), {"hard_vocab_limit": False, "minloglevel": 2, "num_threads": 1}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=model, **quiet, **options)
+    return model.getvalue()
+
+
 @functools.cache
 def pieces(kind):
-    lines, model = "\n".join(pydoc_data.topics.topics.values())[:15_000].splitlines(), io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines),
-        model_writer=model,
-        vocab_size=450,
-        hard_vocab_limit=False,
-        minloglevel=2,
-        num_threads=1,
-        **PIECES[kind],
-    )
-    return model.getvalue()
+    lines = "\n".join(pydoc_data.topics.topics.values())[:15_000].splitlines()
+    return train_pieces(lines, vocab_size=450, **PIECES[kind])
 
 
 def write_vocabulary(folder, tokenizer_files, vocabulary):

@@ -1,5 +1,4 @@
 import functools
-import io
 import random
 
 import pytest
@@ -7,6 +6,7 @@ import pytest
 from jaxgpt.cli import main
 from jaxgpt.compat.models import open_model
 from jaxgpt.compat.stored_model import StoredModel
+from tests.data.tokenizer_folders import PIECES, train_pieces
 from tests.inference.reference import write_folder
 
 
@@ -60,21 +60,8 @@ def command(capsys):
 def sentencepiece_model():
     @functools.cache
     def train(kind):
-        import sentencepiece
-
         rng, words = random.Random(0), ["the", "cat", "sat", "on", "a", "mat", "and", "slept", "well", "there"]
-        lines, model = (" ".join(rng.choices(words, k=8)) for _ in range(200)), io.BytesIO()
-        like_llama = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=lines,
-            model_writer=model,
-            model_type=kind,
-            vocab_size=300,
-            hard_vocab_limit=False,
-            minloglevel=2,
-            num_threads=1,
-            **(like_llama if kind == "bpe" else {}),
-        )
-        return model.getvalue()
+        lines = (" ".join(rng.choices(words, k=8)) for _ in range(200))
+        return train_pieces(lines, vocab_size=300, **(PIECES["llama"] if kind == "bpe" else {"model_type": kind}))
 
     return train
