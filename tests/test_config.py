@@ -1,13 +1,16 @@
+import copy
 import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from ml_collections import ConfigDict
 
 from jaxgpt import UserError, __version__, default_config
 from jaxgpt.cli import COMMANDS, main
 from jaxgpt.cli.arguments import Parser, add_config_arguments, config_from
-from jaxgpt.config import load_config
+from jaxgpt.config import SETTINGS, load_config
 
 
 def parse(*words):
@@ -152,3 +155,35 @@ def test_a_workdir_serves_as_a_config(tmp_path):
     saved = load_config("tiny", {"model.num_layers": 7})
     (tmp_path / "config.json").write_text(json.dumps({"format": 1, **saved.to_dict()}))
     assert load_config(tmp_path) == saved
+
+
+def test_a_file_chooses_what_it_sets_even_to_the_value_that_it_had(tmp_path):
+    edited = default_config("tiny")
+    edited.model.update(seq_length=64, rotary_base=10000.0)
+    groups = {"model": {"seq_length": 1024, "rotary_base": 10000}}
+    (tmp_path / "mine.json").write_text(json.dumps(groups))
+    for source in (edited, copy.deepcopy(edited), ConfigDict(groups), tmp_path / "mine.json"):
+        config = load_config(source)
+        assert config.chosen == {"model.seq_length", "model.rotary_base"}
+        assert config.stated["model.rotary_base"] == 10000
+    assert not load_config("tiny").chosen
+    assert "parallel.tensor" not in load_config(ConfigDict(load_config("tiny").to_dict())).chosen
+
+
+# Any of these may be as large as it likes: it is only compared with a step, a clock or another setting.
+HARMLESS = ("interval", "exit_a", "keep", "max_skipped_steps", "recompute_layers", "packed_documents", "stall_timeout")
+
+
+def test_every_size_has_a_limit():
+    for key, setting in SETTINGS.items():
+        if setting.kind in (int, float) and not any(word in key for word in HARMLESS):
+            with pytest.raises(UserError, match=key):
+                load_config("tiny", {key: 1e39})
+
+
+def test_the_limits_of_fractions_and_divisors_are_what_an_fp32_holds():
+    assert np.float32(SETTINGS["optimizer.beta2"].most) < 1 == np.float32(0.99999999)
+    assert np.float32(SETTINGS["optimizer.eps"].least) >= np.finfo(np.float32).tiny
+    for key, value in {"optimizer.beta2": 0.99999999, "optimizer.eps": 1e-40, "optimizer.hysteresis": 3e9}.items():
+        with pytest.raises(UserError, match=f"{key} must be at"):
+            load_config("tiny", {key: value})

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from jaxgpt.cli.arguments import Parser
-from jaxgpt.errors import UserError, did_you_mean, out_of_space
+from jaxgpt.errors import UserError, did_you_mean, is_out_of_memory, out_of_space
+from jaxgpt.terminal import printable
 from jaxgpt.version import __version__
 
 COMMANDS = {
@@ -47,7 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"Can't write {error.filename or 'the output'}: {error.strerror}. Make room, or write elsewhere."
             )
         return _fail(f"{error.filename}: {error.strerror}." if error.filename and error.strerror else str(error))
-    except RuntimeError as error:
+    except (RuntimeError, ValueError, MemoryError) as error:
+        if is_out_of_memory(error):
+            return _fail("Out of memory. Ask for smaller sizes, or allow the command more memory.")
         if str(error) != "Could not determine home directory.":  # pathlib's, from any path that a user gives
             raise
         return _fail("A path starts with ~NAME, and there is no such user. Your own home folder is ~/, with a slash.")
@@ -57,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str) -> int:
-    print(f"jaxgpt: error: {message}", file=sys.stderr)
+    print(f"jaxgpt: error: {printable(message)}", file=sys.stderr)
     return 1
 
 
@@ -96,7 +99,7 @@ class _StandardErrorHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
         with contextlib.suppress(OSError):  # a closed pipe or a full log disk must not end a run before it saves
-            print(prefix + self.format(record), file=sys.stderr, flush=True)
+            print(prefix + printable(self.format(record)), file=sys.stderr, flush=True)
 
 
 def _log_to_standard_error() -> None:

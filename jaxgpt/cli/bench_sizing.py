@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ BLOCKS = (
     *("layer", "norm", "qkv", "attention", "scores", "softmax", "dropout", "values", "output"),
     *("mlp_up", "activation", "mlp_down", "logits"),
 )
+logger = logging.getLogger(__name__)
+
 _MODEL_AXES = {
     "hidden": "model.hidden_size",
     "heads": "model.num_attention_heads",
@@ -62,11 +65,11 @@ def run(args: argparse.Namespace) -> None:
             raise UserError(f"--{name.replace('_', '-')} is for `bench sizing` {takers}, not {kind}.")
     config = settle_shape(config_from(args))
     for name, key in _AXIS_KEYS.items():
-        if getattr(args, name) and key in config.flags:
-            raise UserError(f"--{name.replace('_', '-')} and --config.{key} set the same size. Drop one of them.")
-    unused = {key for key in config.flags if key.startswith("parallel.")} - {"parallel.tensor", "parallel.recompute"}
-    if unused:
-        raise UserError(f"`bench sizing` is about one device, so {min(unused)} can't apply. `bench train` takes it.")
+        if getattr(args, name) and key in config.chosen:
+            logger.warning("%s has no effect: --%s sets that size.", key, name.replace("_", "-"))
+    layout = {key for key in config.chosen if key.startswith("parallel.")} - {"parallel.tensor", "parallel.recompute"}
+    for key in sorted(layout):
+        logger.warning("%s has no effect: `bench sizing` is about one device. `bench train` takes it.", key)
     if kind in ("matmul", "bmm"):
         axes = {name: getattr(args, name) or [8 if name == "batch" else 1024] for name in _FLAGS_OF[kind][:-3]}
     else:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from jaxgpt.cli.arguments import add_config_arguments, config_from
 from jaxgpt.cli.numbers import positive, whole, writable
 from jaxgpt.config import Config
+from jaxgpt.config.limits import MOST_BATCH
 from jaxgpt.errors import UserError
 from jaxgpt.json_files import naming, read_json_object
 from jaxgpt.plan.search.limits import GALVATRON_FORMAT, SPACES, WITHOUT
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from jaxgpt.plan.search.space import Space
 
 logger = logging.getLogger(__name__)
+
+_MOST_BATCHES = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-pipeline", type=whole, metavar="N", help="the most stages")
     add("--default-zero", type=int, choices=(0, 1, 2), help="the one ZeRO stage to try beside 3")
     add("--max-runs", type=whole, default=3, metavar="N", help="runs of like layers in a stage (default: 3)")
-    add("--max-batch", type=whole, metavar="N", help="search the global batch too, up to this; it changes the maths")
+    batch = functools.partial(whole, most=MOST_BATCH)
+    add("--max-batch", type=batch, metavar="N", help="search the global batch too, up to this; it changes the maths")
     add(
         "--min-batch",
         type=_least_batch,
@@ -69,8 +73,8 @@ def run(args: argparse.Namespace) -> None:
     from jaxgpt.plan.without_data import choose_target, settle_shape
 
     config = config_from(args)
-    if "parallel.strategy" in config.flags and config.parallel.strategy not in (None, "auto"):
-        raise UserError("`plan` makes a strategy, so parallel.strategy can't apply. `jaxgpt explain` inspects one.")
+    if "parallel.strategy" in config.chosen and config.parallel.strategy not in (None, "auto"):
+        logger.warning("parallel.strategy has no effect: `plan` makes a strategy. `jaxgpt explain` inspects one.")
     # Under `auto`, a flag such as parallel.schedule is not reported as idle for want of a pipeline.
     config = settle_shape(config.override({"parallel.strategy": "auto"}))
     target = choose_target(config, args.target)
@@ -155,13 +159,15 @@ def _with_batches(space: "Space", args: argparse.Namespace, parts: "Parts", budg
         return space
     if not args.max_batch:
         raise UserError("--min-batch and --batch-step need --max-batch: a larger batch is always a little faster.")
-    if "train.global_batch_size" in parts.config.flags:
-        raise UserError("train.global_batch_size fixes the batch, and --max-batch searches for one. Drop one of them.")
+    if "train.global_batch_size" in parts.config.chosen:
+        logger.warning("train.global_batch_size has no effect: --max-batch searches for a batch.")
     least, most = args.min_batch, args.max_batch
     if least in (None, "auto"):
         least = recommended_least_batch(parts, space, budget, most)
     if least > most:
         raise UserError(f"--min-batch {least} is above --max-batch {most}. Swap them.")
+    if args.batch_step and (most - least) // args.batch_step >= _MOST_BATCHES:
+        raise UserError(f"A search takes at most {_MOST_BATCHES:,} batch sizes. Raise --batch-step, or leave it out.")
     doubling = [least << power for power in range((most // least).bit_length())]
     return dataclasses.replace(space, batches=range(least, most + 1, args.batch_step) if args.batch_step else doubling)
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_MOST_MESSAGE_MIB = 2**15
+
 # Flags of `profile hardware`, with their defaults on a GPU and on a CPU.
 _LADDERS: dict[str, tuple[Any, Any]] = {
     "start_mb": (1, 1 / 64),
@@ -112,6 +114,8 @@ def _hardware(args: argparse.Namespace, target: Target | None, alive: "Alive") -
         raise UserError(f"--scale is the factor between sizes, and must be at least 1.1, not {flags['scale']:g}.")
     if flags["end_mb"] < flags["start_mb"]:
         raise UserError(f"--end-mb {flags['end_mb']:g} is below --start-mb {flags['start_mb']:g}. Set both.")
+    if flags["end_mb"] > _MOST_MESSAGE_MIB:
+        raise UserError(f"--end-mb must be at most {_MOST_MESSAGE_MIB:,}, not {flags['end_mb']:g}.")
     while sizes[-1] * flags["scale"] <= flags["end_mb"] * 1.001:
         sizes.append(sizes[-1] * flags["scale"])
     messages = [round(size * 2**20) for size in sizes]
@@ -124,8 +128,9 @@ def _model(args: argparse.Namespace, config: Config, target: Target | None, aliv
 
     if len(args.depths) > 2:
         raise UserError("--depths takes one depth, or two whose difference gives a layer's time.")
-    if layout := sorted(key for key in config.flags if key.startswith("parallel.")):
-        raise UserError(f"A profile covers many layouts, so {layout[0]} can't apply. See --max-tensor and --recompute.")
+    for key in sorted(key for key in config.chosen if key.startswith("parallel.")):
+        logger.warning("%s has no effect: a profile covers many layouts. See --max-tensor and --recompute.", key)
     sizes = args.micro_batch or [config.train.micro_batch_size or 1]
+    SETTINGS["train.micro_batch_size"].parse(max(sizes))
     cases = Cases(sizes, args.max_tensor, args.recompute, args.depths, args.zero3, args.rounds)
     return measure_model(config, cases, target, alive)

@@ -20,7 +20,7 @@ def load_strategy(config: Config, devices: int) -> tuple[Config, Strategy]:
     if path is None:
         return config, strategy_from_config(config, devices)
     content = read_json_object(path)
-    flags = {key: config.stated[key] for key in sorted(config.flags) if config.stated.get(key) is not None}
+    flags = {key: config.stated[key] for key in sorted(config.chosen) if config.stated.get(key) is not None}
     with naming(f"In the strategy file {path}"):
         if is_galvatron_strategy(content):
             asked = parse_galvatron_strategy(content, devices, config.model.num_layers, flags)
@@ -73,8 +73,8 @@ def _refuse_contradictions(strategy: Strategy, flags: dict[str, Any], path: str)
             clashes.append(f"{key}={given} (the file has {' and '.join(sorted(map(str, values)))})")
     if clashes:
         raise UserError(
-            f"The strategy file {path} states the layout and the batch, and flags contradict it: "
-            f"{'; '.join(clashes)}. Drop those flags, or edit the file."
+            f"The strategy file {path} states the layout and the batch, and your settings contradict it: "
+            f"{'; '.join(clashes)}. Drop those, or edit the strategy file."
         )
 
 

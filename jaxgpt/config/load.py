@@ -19,7 +19,6 @@ Values = dict[str, Any]
 BYTE_VOCABULARY = 257
 WORKDIR_FORMAT = 1
 """Of a run's config.json and metrics.jsonl together."""
-_INHERITED = "_jaxgpt_preset"
 
 # An inherited value for the first key belongs to the values of the others, so it lapses when those are changed.
 _FOLLOWERS = {
@@ -33,16 +32,9 @@ _FIRST_DEFAULTS = {"compiler.unroll_layers": False, "compiler.packed_documents":
 
 def default_config(preset: str | None = None) -> "ConfigDict":
     """Every key at its default, or as a preset has it: the start of a config file's `get_config`."""
-    from ml_collections import ConfigDict, config_dict
+    from jaxgpt.config.editable import editable
 
-    config = ConfigDict({group: ConfigDict() for group in GROUPS})
-    stated = _over(*_read(_locate(preset))) if preset else {}
-    for key, setting in SETTINGS.items():
-        group, name = key.split(".")
-        value = stated.get(key, setting.default)
-        config[group][name] = config_dict.placeholder(setting.kind) if value is None else value
-    vars(config)[_INHERITED] = stated  # so that edits can be told from the preset, and act as flags do
-    return config.lock()
+    return editable(_over(*_read(_locate(preset))) if preset else {})
 
 
 def preset_names() -> list[str]:
@@ -51,17 +43,25 @@ def preset_names() -> list[str]:
 
 def load_config(source: "str | Path | ConfigDict" = "tiny", flags: Mapping[str, Any] | None = None) -> Config:
     """Read a preset's name, a config file, a run's config.json or a ConfigDict, and set `flags` over it."""
-    flags = parse_values(flags or {})
     if isinstance(source, str | Path):
         path = _locate(str(source))
         name, (inherited, own) = _name(path), _read(path)
     else:
         name, (inherited, own) = "config", _split(source)
+    return _build(name, inherited, own, flags or {})
+
+
+def load_run_config(content: Mapping[str, Any], flags: Mapping[str, Any] | None = None) -> Config:
+    """The same, from the content of a run's config.json."""
+    return _build(_name_in(content) or "config", _of_run(content), {}, flags or {})
+
+
+def _build(name: str, inherited: Values, own: Values, flags: Mapping[str, Any]) -> Config:
     changes = merge(own, flags)
     stated = _over(inherited, changes)
     if not stated.get("model.vocab_size") and stated.get("data.tokenizer", "byte") == "byte":
         stated["model.vocab_size"] = BYTE_VOCABULARY
-    return Config.build(stated, name, frozenset(flags), frozenset(changes))
+    return Config.build(stated, name, frozenset(changes))
 
 
 def _over(inherited: Values, changes: Values) -> Values:
@@ -91,10 +91,13 @@ def _locate(source: str) -> Path:
 
 
 def _name(path: Path) -> str:
-    """A run's config.json remembers its preset's."""
-    name = read_json_object(path).get("name") if path.name == "config.json" else None
-    # The default workdir is runs/NAME, so it must be the plain name of one folder.
-    return name if isinstance(name, str) and re.fullmatch(r"[^./][^/]*", name) else path.stem
+    return (path.name == "config.json" and _name_in(read_json_object(path))) or path.stem
+
+
+def _name_in(content: Mapping[str, Any]) -> str | None:
+    """A run's config.json remembers its preset's. The default workdir is runs/NAME, so it must name one folder."""
+    name = content.get("name")
+    return name if isinstance(name, str) and re.fullmatch(r"[^./][^/]*", name) else None
 
 
 def _read(path: Path) -> tuple[Values, Values]:
@@ -104,7 +107,7 @@ def _read(path: Path) -> tuple[Values, Values]:
     content = read_json_object(path) if path.suffix.lower() == ".json" else None  # its errors name the file
     try:
         if content is not None:
-            return (_of_run(content), {}) if "format" in content else ({}, _changed(content, {}))
+            return (_of_run(content), {}) if "format" in content else ({}, _own(content, {}, set(flatten(content))))
         definitions = runpy.run_path(str(path))
         if "get_config" not in definitions:
             raise UserError("it must define get_config(), which returns a ConfigDict.")
@@ -116,8 +119,17 @@ def _read(path: Path) -> tuple[Values, Values]:
 
 
 def _split(config: "ConfigDict") -> tuple[Values, Values]:
-    inherited = vars(config).get(_INHERITED, {})
-    return inherited, _changed(config.to_dict(), inherited)
+    from jaxgpt.config.editable import edits
+
+    inherited, named = edits(config)
+    return inherited, _own(config.to_dict(), inherited, named)
+
+
+def _own(groups: Mapping[str, Any], inherited: Values, named: set[str]) -> Values:
+    """A file's own values: those that it names, even at their defaults. A printout names all, and chooses few."""
+    is_printout = len(named) > len(SETTINGS) // 2
+    values = flatten(groups)
+    return _changed(groups, inherited) | parse_values({key: values[key] for key in named if not is_printout})
 
 
 def _of_run(content: Mapping[str, Any]) -> Values:

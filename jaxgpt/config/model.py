@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from jaxgpt.config.limits import DIVISOR, MOST_COUNT, MOST_FLOAT, MOST_LAYERS, MOST_SHARE
 from jaxgpt.config.setting import setting
 from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
 
@@ -26,35 +27,49 @@ def _mlp_width(model: "ModelConfig") -> int:
 class ModelConfig:
     """The network's shape."""
 
-    num_layers: int = setting(12, "Transformer layers.", least=1)
-    hidden_size: int = setting(768, "Width of the residual stream.", least=1)
-    num_attention_heads: int = setting(12, "Query heads.", least=1)
+    num_layers: int = setting(12, "Transformer layers.", least=1, most=MOST_LAYERS)
+    hidden_size: int = setting(768, "Width of the residual stream.", least=1, most=2**20)
+    num_attention_heads: int = setting(12, "Query heads.", least=1, most=2**16)
     num_query_groups: int = setting(
-        None, "Key-value heads. Unset: one for each query head.", least=1, follows=lambda m: m.num_attention_heads
+        None,
+        "Key-value heads. Unset: one for each query head.",
+        least=1,
+        most=2**16,
+        follows=lambda m: m.num_attention_heads,
     )
-    kv_channels: int = setting(None, "Size of a head. Unset: hidden size / heads.", least=1, follows=_head_size)
+    kv_channels: int = setting(
+        None, "Size of a head. Unset: hidden size / heads.", least=1, most=2**20, follows=_head_size
+    )
     ffn_hidden_size: int = setting(
         None,
         "MLP width. Unset: 4 x hidden; with SwiGLU 8/3 x hidden, rounded down to a multiple of 64.",
         least=1,
+        most=2**22,
         follows=_mlp_width,
     )
-    seq_length: int = setting(1024, "Tokens in a training sample.", least=1)
+    seq_length: int = setting(1024, "Tokens in a training sample.", least=1, most=2**22)
     max_position_embeddings: int = setting(
-        None, "The longest context of the model. Unset: the sequence length.", least=1, follows=lambda m: m.seq_length
+        None,
+        "The longest context of the model. Unset: the sequence length.",
+        least=1,
+        most=MOST_COUNT,
+        follows=lambda m: m.seq_length,
     )
-    vocab_size: int = setting(0, "Vocabulary before padding. 0: the tokenizer's.", least=0)
+    vocab_size: int = setting(0, "Vocabulary before padding. 0: the tokenizer's.", least=0, most=2**30)
     make_vocab_size_divisible_by: int = setting(
-        128, "On the devices, the vocabulary is padded to a multiple of this times the tensor degree.", least=1
+        128,
+        "On the devices, the vocabulary is padded to a multiple of this times the tensor degree.",
+        least=1,
+        most=2**20,
     )
     position_embedding_type: str = setting(
         "learned_absolute", "How positions are encoded.", choices=("learned_absolute", "rope")
     )
     rotary_percent: float = setting(1.0, "Share of each head's channels that RoPE rotates.", above=0, most=1)
-    rotary_base: float = setting(10000.0, "Base of RoPE's wavelengths.", above=0)
-    rotary_interpolation_factor: float = setting(1.0, "RoPE divides positions by this.", above=0)
+    rotary_base: float = setting(10000.0, "Base of RoPE's wavelengths.", **DIVISOR)
+    rotary_interpolation_factor: float = setting(1.0, "RoPE divides positions by this.", **DIVISOR)
     normalization: str = setting("layernorm", "The kind of norm.", choices=("layernorm", "rmsnorm"))
-    norm_epsilon: float = setting(1e-5, "Added to the variance in each norm.", above=0)
+    norm_epsilon: float = setting(1e-5, "Added to the variance in each norm.", **DIVISOR)
     zero_centered_gain: bool = setting(False, "Store each norm's gain as its difference from 1.")
     post_norm_residual: bool = setting(False, "The residual branches off after each norm, not before it.")
     parallel_residual: bool = setting(False, "Attention and the MLP both read the layer's input, as in GPT-NeoX.")
@@ -67,10 +82,15 @@ class ModelConfig:
         follows=lambda m: m.bias and m.normalization == "layernorm",
     )
     tie_embeddings: bool = setting(True, "The head shares the token embedding's weights.")
-    hidden_dropout: float = setting(0.0, "Dropout on the embeddings and both residual branches.", least=0, below=1)
-    attention_dropout: float = setting(0.0, "Dropout on attention probabilities.", least=0, below=1)
+    hidden_dropout: float = setting(
+        0.0, "Dropout on the embeddings and both residual branches.", least=0, most=MOST_SHARE
+    )
+    attention_dropout: float = setting(0.0, "Dropout on attention probabilities.", least=0, most=MOST_SHARE)
     init_method_std: float = setting(
-        0.02, "Standard deviation of initial weights; residual projections get this / sqrt(2 x layers).", least=0
+        0.02,
+        "Standard deviation of initial weights; residual projections get this / sqrt(2 x layers).",
+        least=0,
+        most=MOST_FLOAT,
     )
 
     @property

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from jaxgpt.config.limits import MOST_DEVICES, MOST_LAYERS
 from jaxgpt.config.setting import setting
 from jaxgpt.errors import UserError
 
@@ -10,23 +11,29 @@ from jaxgpt.errors import UserError
 class ParallelConfig:
     """How the work is laid out. Data parallelism takes the devices that are left."""
 
-    tensor: int = setting(1, "Devices that share each layer's matrices.", least=1)
+    tensor: int = setting(1, "Devices that share each layer's matrices.", least=1, most=MOST_DEVICES)
     strided: bool = setting(False, "A tensor group is strided ranks, not adjacent ones.")
     sequence: bool = setting(False, "Split the residual stream along the sequence within a tensor group.")
     zero: int = setting(
         0, "ZeRO stage: 1 splits the optimizer, 2 also the gradients, 3 also the weights.", choices=(0, 1, 2, 3)
     )
     vocab_tensor: int = setting(
-        None, "Tensor degree of the embedding and head. Unset: `tensor`.", least=1, follows=lambda p: p.tensor
+        None,
+        "Tensor degree of the embedding and head. Unset: `tensor`.",
+        least=1,
+        most=MOST_DEVICES,
+        follows=lambda p: p.tensor,
     )
     vocab_zero3: bool = setting(
         None, "ZeRO-3 for the embedding and head. Unset: as the layers.", follows=lambda p: p.zero == 3
     )
-    pipeline: int = setting(1, "Pipeline stages.", least=1)
+    pipeline: int = setting(1, "Pipeline stages.", least=1, most=MOST_LAYERS)
     schedule: str = setting("1f1b", "The pipeline's schedule.", choices=("gpipe", "1f1b"))
-    virtual_stages: int = setting(1, "Interleaved chunks of layers on each stage.", least=1)
+    virtual_stages: int = setting(1, "Interleaved chunks of layers on each stage.", least=1, most=MOST_LAYERS)
     stage_layers: str | None = setting(None, 'Layers in each chunk, in model order, such as "3,2". Unset: even.')
-    domino: int = setting(1, "Pieces of a micro-batch that hide each other's tensor collectives. 1 is off.", least=1)
+    domino: int = setting(
+        1, "Pieces of a micro-batch that hide each other's tensor collectives. 1 is off.", least=1, most=1024
+    )
     recompute: str = setting(
         "none",
         "What the backward pass computes again: `selective` the MLP's first matmul, `full` the whole layer.",
@@ -40,6 +47,8 @@ class ParallelConfig:
     def check(self) -> None:
         if self.virtual_stages > 1 and self.pipeline == 1:
             raise UserError("parallel.virtual_stages needs a pipeline. Set parallel.pipeline to 2 or more.")
+        if self.pipeline * self.virtual_stages > MOST_LAYERS:
+            raise UserError(f"parallel.pipeline x parallel.virtual_stages must be at most {MOST_LAYERS:,}. Lower one.")
 
 
 @dataclass(frozen=True)

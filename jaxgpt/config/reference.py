@@ -22,6 +22,7 @@ def get_config():
 
 Flags go over that: `--config.model.bias=false`, `--config.model.bias false` and `--noconfig.model.bias` are the same,
 and `None` unsets a key. A size that follows from others follows an override of them, unless it is set itself.
+A value that a file sets counts exactly as the same flag would. [limits.md](limits.md) has the other limits.
 """
 
 
@@ -43,11 +44,11 @@ def page() -> str:
         config = load_config(name)
         lines.append(f"| `{name}` | {' | '.join(str(config[key]) for key in columns)} |")
     for name, group in GROUPS.items():
-        lines += [f"\n## {name}\n", f"{group.__doc__}\n", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [f"\n## {name}\n", f"{group.__doc__}\n", "| Key | Default | Meaning | Range |", "|---|---|---|---|"]
         for key, setting in SETTINGS.items():
             if key.startswith(f"{name}."):
                 default = "unset" if setting.default is None else f"`{setting.default}`"
-                lines.append(f"| `{key}` | {default} | {_meaning(setting)} |")
+                lines.append(f"| `{key}` | {default} | {_meaning(setting)} | {setting.range()} |")
     return "\n".join(lines) + "\n"
 
 

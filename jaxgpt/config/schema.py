@@ -75,6 +75,7 @@ _CONDITIONAL: tuple[tuple[str, str, typing.Callable[["Config"], bool]], ...] = (
         "optimizer.start_weight_decay or optimizer.end_weight_decay left unset",
         lambda c: c.optimizer.weight_decay in (c.optimizer.start_weight_decay, c.optimizer.end_weight_decay),
     ),
+    ("checkpoint.load_optimizer", "checkpoint.resume_from", lambda c: c.checkpoint.resume_from is not None),
     ("data.split", "data.path", lambda c: c.data.train_path is None),
 )
 
@@ -93,29 +94,25 @@ class Config:
     """The preset or file that this came from."""
     stated: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
     """The values given by the preset and the flags. The rest are defaults, or follow from these."""
-    flags: frozenset[str] = dataclasses.field(compare=False, repr=False)
-    """The keys that were set on the command line."""
     chosen: frozenset[str] = dataclasses.field(compare=False, repr=False)
-    """Those, and the keys that the user's own config file sets."""
+    """The keys that the user set, by a flag or in a config file of their own. The two count alike."""
 
     @classmethod
-    def build(
-        cls,
-        stated: Mapping[str, Any],
-        name: str = "config",
-        flags: frozenset[str] = frozenset(),
-        chosen: frozenset[str] = frozenset(),
-    ) -> "Config":
+    def build(cls, stated: Mapping[str, Any], name: str = "config", chosen: frozenset[str] = frozenset()) -> "Config":
         stated = parse_values(stated)
         for keys in ALTERNATIVES:
             if len(both := [key for key in keys if stated.get(key) is not None]) > 1:
                 raise UserError(f"{' and '.join(both)} are both set, and they exclude each other. Keep one.")
         groups = {group: _build_group(group, stated) for group in GROUPS}
-        return cls(**groups, name=name, stated=stated, flags=flags, chosen=flags | chosen)
+        return cls(**groups, name=name, stated=stated, chosen=chosen)
 
     def override(self, values: Mapping[str, Any]) -> "Config":
-        """A checked copy with some keys changed. Sizes that follow from them follow; `flags` is unchanged."""
-        return Config.build(merge(self.stated, values), self.name, self.flags, self.chosen)
+        """A checked copy with some keys changed. Sizes that follow from them follow; `chosen` is unchanged."""
+        return Config.build(merge(self.stated, values), self.name, self.chosen)
+
+    @property
+    def flags(self) -> frozenset[str]:
+        return self.chosen
 
     def __getitem__(self, key: str) -> Any:
         group, name = key.split(".")

@@ -1,8 +1,10 @@
 """One config key: its default, meaning and allowed values, written once."""
 
 import dataclasses
+import decimal
 import math
 import numbers
+import operator
 import os
 from collections.abc import Callable
 from typing import Any
@@ -45,15 +47,23 @@ class Setting:
             raise UserError(
                 f"{self.key} must be one of {', '.join(names)}, not {value!r}.{did_you_mean(str(value), names)}"
             )
-        for words, bound, holds in (
-            ("at least", self.least, lambda bound: value >= bound),
-            ("above", self.above, lambda bound: value > bound),
-            ("at most", self.most, lambda bound: value <= bound),
-            ("below", self.below, lambda bound: value < bound),
-        ):
-            if bound is not None and not holds(bound):
-                raise UserError(f"{self.key} must be {words} {bound}, not {value}.")
+        for words, bound, holds in self._bounds():
+            if not holds(value, bound):
+                raise UserError(f"{self.key} must be {words} {_shown(bound)}, not {_shown(value)}.")
         return value
+
+    def range(self) -> str:
+        """Such as "at least 1, at most 10,000"."""
+        return ", ".join(f"{words} {_shown(bound)}" for words, bound, _ in self._bounds())
+
+    def _bounds(self) -> list[tuple[str, float, Callable[[Any, Any], bool]]]:
+        rules = (
+            ("at least", self.least, operator.ge),
+            ("above", self.above, operator.gt),
+            ("at most", self.most, operator.le),
+            ("below", self.below, operator.lt),
+        )
+        return [(words, bound, holds) for words, bound, holds in rules if bound is not None]
 
     def _convert(self, given: Any) -> Any:
         if self.kind is bool:
@@ -70,3 +80,7 @@ class Setting:
         if not math.isfinite(number) or (self.kind is int and not number.is_integer()):
             raise ValueError
         return self.kind(number)
+
+
+def _shown(number: float) -> str:
+    return f"{number:,}" if abs(number) < 1e12 else f"{decimal.Decimal(str(number)).normalize():.3g}".replace("e+", "e")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from jaxgpt.config.limits import MOST_BATCH, MOST_SAMPLES
 from jaxgpt.config.setting import setting
 
 
@@ -9,15 +10,20 @@ from jaxgpt.config.setting import setting
 class TrainConfig:
     """The length, batches and precision of a run."""
 
-    iters: int | None = setting(None, "The step to end at.", least=1)
-    samples: int | None = setting(None, "Train on this many samples, in place of `iters`.", least=1)
-    epochs: float | None = setting(None, "Train on this many passes over the data, in place of `iters`.", above=0)
-    global_batch_size: int = setting(512, "Samples in a step.", least=1)
+    iters: int | None = setting(None, "The step to end at.", least=1, most=MOST_SAMPLES)
+    samples: int | None = setting(None, "Train on this many samples, in place of `iters`.", least=1, most=MOST_SAMPLES)
+    epochs: float | None = setting(
+        None, "Train on this many passes over the data, in place of `iters`.", above=0, most=1e9
+    )
+    global_batch_size: int = setting(512, "Samples in a step.", least=1, most=MOST_BATCH)
     micro_batch_size: int | None = setting(
-        None, "Samples that one data replica holds at once. Unset: chosen from the model's size.", least=1
+        None,
+        "Samples that one data replica holds at once. Unset: chosen from the model's size.",
+        least=1,
+        most=MOST_BATCH,
     )
     accumulation_steps: int | None = setting(
-        None, "Micro-batches in a step. Unset: what the batch sizes give.", least=1
+        None, "Micro-batches in a step. Unset: what the batch sizes give.", least=1, most=MOST_BATCH
     )
     rampup_batch_size: str | None = setting(None, 'Grow the batch: "START INCREMENT SAMPLES", as in Megatron.')
     precision: str = setting("bf16", "Precision of compute. Master weights are fp32.", choices=("fp32", "bf16", "fp16"))
@@ -28,10 +34,13 @@ class TrainConfig:
     seed: int = setting(1234, "Fixes the initial weights, sample order and dropout masks.", least=0, below=2**32)
     log_interval: int = setting(10, "Steps between log lines.", least=1)
     eval_interval: int = setting(1000, "Steps between evaluations.", least=1)
-    eval_iters: int = setting(10, "Global batches in an evaluation. 0 turns evaluation off.", least=0)
+    eval_iters: int = setting(10, "Global batches in an evaluation. 0 turns evaluation off.", least=0, most=10**7)
     exit_at_iter: int | None = setting(None, "Save and stop at this step. The schedule is unchanged.", least=1)
     exit_interval: int | None = setting(None, "Save and stop at the next multiple of this step count.", least=1)
     exit_after_minutes: float | None = setting(None, "Save and stop after this much wall-clock time.", above=0)
+    early_exit_status: int = setting(
+        0, "The exit status of a run that has saved and stopped before its end.", least=0, most=255
+    )
     skip_samples: str | None = setting(None, 'Training samples to step over, such as "5120-6144" (end excluded).')
     max_skipped_steps: int = setting(50, "This many non-finite gradients in a row stop the run.", least=1)
     stall_timeout_seconds: float = setting(
@@ -82,4 +91,4 @@ class LogConfig:
     step_profile_file: str | None = setting(None, "With `step_profile`, write its figures to this JSON file.")
     tensorboard_dir: str | None = setting(None, "Where TensorBoard events go. Unset: `tensorboard` in the workdir.")
     wandb_project: str | None = setting(None, "Also log to this Weights & Biases project.")
-    sample_tokens: int = setting(0, "Print a generated sample of this length when training ends.", least=0)
+    sample_tokens: int = setting(0, "Print a generated sample of this length when training ends.", least=0, most=10**5)

@@ -50,8 +50,8 @@ class _Blocks:
         self.keys = None if keys is None else keys.reshape(len(q), self.groups, -1).repeat(size, axis=2)[..., None]
         # The diagonal comes first, so that every row's running maximum starts from a score that is not masked.
         reach = -(-((spec.window or self.length) - 1) // size)
-        pairs = [(i, j) for i in range(len(self.q)) for j in range(i, max(i - reach, 0) - 1, -1)]
-        self.pairs = np.array(pairs, np.int32)
+        queries, back = np.nonzero(np.tri(len(self.q), min(reach + 1, len(self.q)), dtype=bool))
+        self.pairs = np.stack([queries, queries - back], axis=1, dtype=np.int32)
 
     def _pad(self, x: jax.Array) -> jax.Array:
         return jnp.pad(x, [(0, 0), (0, -self.length % self.size)] + [(0, 0)] * (x.ndim - 2))

@@ -6,7 +6,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from jaxgpt.config import Config, ModelConfig
+from jaxgpt.config import SETTINGS, Config, ModelConfig
+from jaxgpt.config.limits import MOST_PIPELINED
 from jaxgpt.errors import UserError, counted, divisors, nearest, nearest_multiples
 
 # Activations that one device holds when the micro-batch size is left unset.
@@ -211,6 +212,12 @@ def micro_batch_multiple(strategy: Strategy) -> int:
 
 def _check_batch(strategy: Strategy) -> None:
     batch, multiple = strategy.global_batch_size, micro_batch_multiple(strategy)
+    SETTINGS["train.global_batch_size"].parse(batch)  # it may be a strategy file's
+    if strategy.pipeline > 1 and strategy.micro_batches > MOST_PIPELINED:
+        raise UserError(
+            f"A pipeline takes at most {MOST_PIPELINED:,} micro-batches in a step, not {strategy.micro_batches:,}. "
+            "Raise train.micro_batch_size, or lower train.global_batch_size."
+        )
     if batch % (strategy.micro_batches * multiple):
         pieces = f", in parallel.domino={strategy.domino} pieces" if strategy.domino > 1 else ""
         fewer = f", or {nearest(strategy.micro_batches, divisors(batch // multiple))} micro-batches"

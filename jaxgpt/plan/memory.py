@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import jax
 
+from jaxgpt.host_memory import host_memory_bytes
 from jaxgpt.parallel.sbp import B
 from jaxgpt.plan.targets import Target
-from jaxgpt.train.memory_use import host_memory_bytes
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.step_memory import pool_bytes, target_pool_bytes
 

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from jaxgpt.config.limits import MOST_DEVICES
 from jaxgpt.errors import UserError, did_you_mean
 from jaxgpt.hardware import GPUS, Gpu
 from jaxgpt.nvidia import cuda_plugins
@@ -70,13 +71,15 @@ class Target:
         match = re.fullmatch(r"([^:]+)(?::(?:([1-9]\d{0,4})x)?([1-9]\d{0,4}))?", text.strip().lower())
         form = "GPU:HOSTSxGPUS, such as h100:2x8 for 2 hosts of 8"
         if not match:
-            raise UserError(f"The target {text!r} must be {form}.")
+            raise UserError(f"The target {text!r} must be {form}. Each number is below 100,000.")
         if match[1] not in GPUS:
             raise UserError(
                 f"A target is {form}. Its GPU must be one of {', '.join(GPUS)}, not {match[1]!r}."
                 f"{did_you_mean(match[1], GPUS)}"
             )
         target = cls(match[1], int(match[2] or 1), int(match[3] or 1))
+        if target.size > MOST_DEVICES:
+            raise UserError(f"The target {text!r} has {target.size:,} GPUs, and the limit is {MOST_DEVICES:,}.")
         if target.gpus_per_host > _USUAL_HOST:
             usual = cls(target.name, -(-target.size // _USUAL_HOST), _USUAL_HOST)
             logger.warning(

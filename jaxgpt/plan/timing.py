@@ -29,7 +29,9 @@ class StepTimer:
     """A fresh state and a few batches that stay on the devices. The trainer's documents end at `END_OF_DOCUMENT`."""
 
     def __init__(self, trainer: Trainer, progress: Callable[[str], None] = lambda activity: None) -> None:
+        trainer.require_memory()
         self._trainer, self._progress, self._state = trainer, progress, trainer.init_state()
+        trainer.require_memory(for_step=True)
         self._batches = itertools.cycle([self._random_batch(number) for number in range(_BATCHES)])
         self.loss = math.nan
         jax.block_until_ready(self._state)

@@ -121,10 +121,7 @@ def test_when_nothing_fits_the_memory_and_the_gpus_that_it_names_do(plan, refusa
         ("--config.parallel.tensor=2 --without tensor", "--without tensor and the other flags"),
         ("--config.parallel.zero=1 --format galvatron", "--format galvatron and the other flags"),
         ("--config.parallel.stage_layers=3,3", "add up to"),
-        ("--config.parallel.recompute_layers=3", "can't apply"),
-        ("--config.parallel.strategy=old.json", "can't apply"),
         ("--min-batch 8", "need --max-batch"),
-        ("--max-batch 64", "fixes the batch"),
         ("--profile nowhere.json", "Can't read nowhere.json"),
         ("--output .", "it is a folder"),
         ("--target=", "such as h100:2x8"),
@@ -182,3 +179,13 @@ def test_a_plan_under_a_tight_budget_fits_when_compiled(capsys):
     found = json.loads(capsys.readouterr().out)
     assert 8 * 2**30 < found["compiled_peak_bytes"] <= 16 * 2**30
     assert found["predicted_peak_bytes"] == pytest.approx(found["compiled_peak_bytes"], rel=0.1)
+
+
+def test_settings_that_a_plan_replaces_are_reported_and_the_rest_hold_from_a_file_too(tmp_path, capsys):
+    layout = {"tensor": 2, "recompute_layers": 3, "strategy": "old.json"}
+    (file := tmp_path / "mine.json").write_text(json.dumps({"parallel": layout, "train": {"global_batch_size": 8}}))
+    assert main(["plan", f"--config={file}", "--target=h100:2", "--no-compile", "--max-batch=8", "--min-batch=8"]) == 0
+    output, errors = capsys.readouterr()
+    assert "data 1, tensor 2" in output and "data 2" not in output
+    for key in ("parallel.recompute_layers", "parallel.strategy", "train.global_batch_size"):
+        assert f"{key} has no effect" in errors

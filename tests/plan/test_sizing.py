@@ -105,8 +105,6 @@ def test_advice_on_tensor_degree_swiglu_and_waves(sizing):
     ("flags", "words"),
     [
         ("matmul --hidden 64", "--hidden is for"),
-        ("--hidden 64 --config.model.hidden_size=32", "set the same size"),
-        ("--config.parallel.zero=3", "parallel.zero can't apply"),
         ("advice --hidden 64,128", "one value"),
         ("--hidden 30", "None of these shapes can be built"),
         ("--plot a.txt", "must end in"),
@@ -115,3 +113,9 @@ def test_advice_on_tensor_degree_swiglu_and_waves(sizing):
 def test_mistakes_are_named(capsys, flags, words):
     assert main(["bench", "sizing", *flags.split()]) == 1
     assert words in capsys.readouterr().err
+
+
+def test_settings_that_sizing_has_no_use_for_are_reported(sizing):
+    sizing("advice", "--hidden=64", "--config.model.hidden_size=32", "--config.parallel.zero=3")
+    assert "model.hidden_size has no effect" in sizing.errors
+    assert "parallel.zero has no effect" in sizing.errors

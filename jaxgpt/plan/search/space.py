@@ -119,18 +119,16 @@ class Space:
 
 def space_of(config: Config) -> Space:
     """Everything, at the config's batch. A layout key that was set over the preset stays as it was set."""
-    flags = {key: config.stated[key] for key in config.flags if config.stated.get(key) is not None}
+    flags = {key: config.stated[key] for key in config.chosen if config.stated.get(key) is not None}
     if "parallel.recompute_layers" in flags:
-        raise UserError(
-            "The planner chooses which layers to recompute, so parallel.recompute_layers can't apply. Leave it unset."
-        )
+        logger.warning("parallel.recompute_layers has no effect: the planner chooses which layers to recompute.")
     names = {field.name: f"parallel.{field.name}" for field in dataclasses.fields(Space)}
     names |= {"micro_batches": "train.accumulation_steps", "micro_batch_size": "train.micro_batch_size"}
     names |= {"vocab_strided": "parallel.strided"}
     fixed: dict[str, Any] = {name: (flags[key],) for name, key in names.items() if key in flags}
     layout = {*names.values(), "parallel.vocab_zero3", "parallel.recompute_layers"}
     if replaced := sorted({key for key in layout if config.stated.get(key) is not None} - set(flags)):
-        logger.info("The plan replaces the config's %s. Give one as a flag to keep it.", ", ".join(replaced))
+        logger.info("The plan replaces the preset's %s. Set one yourself to keep it.", ", ".join(replaced))
     if "parallel.vocab_zero3" in flags:
         fixed["vocab_zero"] = (3,) if flags["parallel.vocab_zero3"] else (0, 1, 2)
     if "stage_layers" in fixed:

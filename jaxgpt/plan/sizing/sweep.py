@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,24 +11,28 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxgpt.config import Config
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, is_out_of_memory
 from jaxgpt.hardware import compute_capability
 from jaxgpt.jax_internals import cudnn_checks_for
 from jaxgpt.plan.profiles.timing import Workload, random_like, seconds_in_turns, with_progress
 from jaxgpt.plan.sizing.blocks import Block
 from jaxgpt.runtime import compiler_options
+from jaxgpt.train.step_memory import require_host_memory
 
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 FIGURES = ("forward_ms", "backward_ms", "forward_tflops", "backward_tflops")
 _REPEATS = 4
+_MOST_SHAPES = 100_000
 
 
 def sweep(
     axes: Mapping[str, Sequence[int]], blocks_at: Callable[..., Mapping[str, Block]], config: Config, rounds: int
 ) -> list[Row]:
     """A row for each block at each point of the grid. Shapes that can't be built, or don't fit, are reported."""
+    if (shapes := math.prod(map(len, axes.values()))) > _MOST_SHAPES:
+        raise UserError(f"This sweep has {shapes:,} shapes, and the limit is {_MOST_SHAPES:,}. Take larger steps.")
     cases, problems = [], []
     for values in itertools.product(*axes.values()):
         point = dict(zip(axes, values, strict=True))
@@ -43,8 +48,8 @@ def sweep(
     for point, name, block in with_progress(cases, "Shapes"):
         try:
             forward, backward = time_block(block, config, rounds)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+        except Exception as error:
+            if not is_out_of_memory(error):
                 raise
             logger.warning("Skipping %s at %s: it does not fit in the device's memory.", name, _named(point))
             continue
@@ -63,6 +68,8 @@ def time_block(block: Block, config: Config, rounds: int) -> tuple[float, float]
     mesh, options = Mesh(np.array([device]), ("device",)), compiler_options(config.compiler, device.platform)
     exact = not config.compiler.allow_tf32 and config.train.precision == "fp32"
     with jax.default_matmul_precision("highest" if exact else "default"), cudnn_checks_for(compute_capability(device)):
+        arrays = jax.tree.leaves((block.arguments, jax.eval_shape(block.function, *block.arguments)))
+        require_host_memory(sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays), mesh)
         arguments = jax.tree.map(random_like, block.arguments)
         output, pullback = jax.jit(lambda *given: jax.vjp(block.function, *given))(*arguments)
         forward = Workload(lambda _, given: block.function(*given), output, arguments, mesh, _REPEATS)
