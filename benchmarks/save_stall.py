@@ -18,6 +18,7 @@ import numpy as np
 from jaxgpt.cli.arguments import Parser, add_config_arguments, config_from
 from jaxgpt.parallel.strategy import strategy_from_config
 from jaxgpt.runtime import configure
+from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.train.checkpoint import CheckpointWriter
 from jaxgpt.train.step import Trainer
 
@@ -45,11 +46,10 @@ def main() -> None:
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(trainer.export_state(state)))
     print(f"{jax.devices()[0].device_kind}: {size / 1e9:.2f} GB of state; a step takes {usual:.2f} s")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        Path(folder, "tokenizer").mkdir()
-        with CheckpointWriter(Path(folder), config.checkpoint, {}) as writer:
+        with CheckpointWriter(Path(folder), config.checkpoint, load_tokenizer("byte"), {}) as writer:
             for number in range(1, args.saves + 1):
                 began, ended = time.perf_counter(), []
-                writer.save(trainer.export_state(state), {"step": number})
+                writer.save(trainer.export_state(state), {"progress": {"step": number}})
                 stall = time.perf_counter() - began
                 waiter = threading.Thread(target=lambda e=ended: (writer.wait(), e.append(time.perf_counter())))
                 waiter.start()

@@ -13,11 +13,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from jaxgpt.paths import FolderAlias
+
 # A reader fetches whole chunks, so small ones keep a restore under another layout from reading everything everywhere.
 _CHUNK_BYTES = 32 * 2**20
 # Replicas share the writing of an array only when each gets this much: every slice costs a small compile.
 _LEAST_SHARE_BYTES = 4 * 2**20
 _PATIENT_SECONDS = 24 * 3600  # ending a wait that is too long is the watchdog's job
+# A failed save leaves writes in flight, so its alias must never come to mean another folder.
+_BEING_WRITTEN: set[FolderAlias] = set()
 
 
 class ArrayWriter:
@@ -35,11 +39,14 @@ class ArrayWriter:
         """Begin to write each tree to `folder/name`. On return the arrays are on the host, and may be donated."""
         chunked = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)
         items = {name: ocp.args.PyTreeSave(tree, jax.tree.map(lambda _: chunked, tree)) for name, tree in trees.items()}
-        self._checkpointer.save(folder.resolve(), args=ocp.args.Composite(**items))
+        self._parent = FolderAlias(folder.parent)
+        _BEING_WRITTEN.add(self._parent)
+        self._checkpointer.save(self._parent.path / folder.name, args=ocp.args.Composite(**items))
 
     def wait(self) -> None:
         """Return once all processes have written, or raise what went wrong. Safe in another thread."""
         self._checkpointer.wait_until_finished()
+        _BEING_WRITTEN.discard(self._parent)
 
 
 def writing_process(file: str) -> int:
@@ -50,13 +57,24 @@ def writing_process(file: str) -> int:
 
 def read_tree(folder: Path, abstract: Any = None) -> Any:
     """Arrays sharded as `abstract` says, or NumPy arrays without it. Each process reads only its own shards."""
-    handler, path = _handler(), epath.Path(folder.resolve())
+    alias = FolderAlias(folder)
+    handler, path = _handler(), epath.Path(alias.path)
     if abstract is None:
         on_host = ocp.RestoreArgs(restore_type=np.ndarray)
         how = jax.tree.map(lambda _: on_host, handler.metadata(path).tree)
     else:
         how = ocp.checkpoint_utils.construct_restore_args(abstract)
     return handler.restore(path, args=ocp.args.PyTreeRestore(item=abstract, restore_args=how))
+
+
+def array_names(folder: Path) -> set[str]:
+    """The arrays that Orbax finds in a tree, as `layers.mlp.up.weight`."""
+    alias = FolderAlias(folder)
+    return set(named_leaves(_handler().metadata(epath.Path(alias.path)).tree))
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
 def _handler() -> Any:

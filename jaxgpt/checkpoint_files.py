@@ -3,11 +3,14 @@
 docs/checkpoints.md describes the format. JAX is imported only to read arrays.
 """
 
+import fcntl
+import logging
 import os
+import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,10 @@ from jaxgpt.json_files import check_format, read_stored_object
 FORMAT = 1
 DESCRIPTION = "checkpoint.json"
 CHECKSUMS = "checksums.json"
+TREES = ("params", "optimizer")
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+logger = logging.getLogger(__name__)
 
 
 class DamagedCheckpoint(UserError):
@@ -27,11 +34,27 @@ class DamagedCheckpoint(UserError):
         self.fault = fault
 
 
-@dataclass(frozen=True)
+class DeletedCheckpoint(UserError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            f"The checkpoint {folder} was deleted while it was being read, as a running job prunes its older ones. "
+            "Give the command again with the workdir, which means its newest checkpoint."
+        )
+
+
 class SavedCheckpoint:
-    path: Path
-    description: dict[str, Any]
-    """The content of checkpoint.json."""
+    """An opened checkpoint. No job prunes it until `release` is called, or this object is gone."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        lock = _lock(path, fcntl.LOCK_SH)
+        self.release = weakref.finalize(self, _unlock, lock)
+        with self.reading():
+            self.description = _read_object(path, DESCRIPTION)
+            """The content of checkpoint.json."""
+        version = self.description.get("jaxgpt", "unknown")
+        check_format(self.description, FORMAT, f"The checkpoint {path}, from jaxgpt {version},")
+        self.verify(DESCRIPTION)
 
     @property
     def step(self) -> int:
@@ -56,23 +79,58 @@ class SavedCheckpoint:
 
     def verify(self, within: str = "", share: tuple[int, int] = (0, 1)) -> None:
         """Check the files whose paths start with `within`. With `share` (i, n), only every n-th from the i-th."""
-        expected = _expected_checksums(self.path)
-        names = sorted(name for name in expected if name.startswith(within))[share[0] :: share[1]]
-        for name, found in checksums(self.path, names).items():
-            if found is None:
-                raise DamagedCheckpoint(self.path, f"{name} is missing")
-            if found != expected[name]:
-                raise DamagedCheckpoint(self.path, f"{name} is not what was written")
+        with self.reading():
+            expected = _expected_checksums(self.path)
+            names = sorted(name for name in expected if name.startswith(within))[share[0] :: share[1]]
+            for name, found in checksums(self.path, names).items():
+                if found is None:
+                    raise DamagedCheckpoint(self.path, f"{name} is missing")
+                if found != expected[name]:
+                    raise DamagedCheckpoint(self.path, f"{name} is not what was written")
+            for tree in TREES:
+                if not any(name.startswith(f"{tree}/ocdbt.process_") for name in expected):
+                    raise DamagedCheckpoint(self.path, f"no arrays were written into {tree}/")
+
+    def tree(self, name: str) -> Path:
+        """The folder of `params` or `optimizer`. Version 0.1.0 left out its index under a path with brackets."""
+        from jaxgpt.stored_arrays import join_stores
+
+        index = f"{name}/manifest.ocdbt"
+        if index not in _expected_checksums(self.path) and not (self.path / index).exists():
+            logger.info("Writing %s, which its save left out.", self.path / index)
+            try:
+                join_stores(self.path / name)
+            except ValueError as error:
+                raise UserError(
+                    f"{self.path / index} can't be written. Use a copy of the checkpoint in a folder that can."
+                ) from error
+        return self.path / name
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Says so if a read fails because the checkpoint is gone: not every filesystem has locks to prevent that."""
+        try:
+            yield
+        except Exception as error:
+            if os.path.lexists(self.path):
+                raise
+            raise DeletedCheckpoint(self.path) from error
 
 
 def find_checkpoint(path: str | Path) -> SavedCheckpoint | None:
     """The checkpoint at `path`, or the newest of a workdir. None if the path is neither."""
-    folders = checkpoint_folders(path)
-    if folders:
-        return open_checkpoint(folders[0])
-    if (Path(path).expanduser() / "metrics.jsonl").exists():
+    while folders := checkpoint_folders(path):
+        with suppress(DeletedCheckpoint):  # for a newer one
+            return SavedCheckpoint(folders[0])
+    if is_workdir(folder := Path(path).expanduser()) or (folder / "metrics.jsonl").exists():
         raise UserError(f"The run in {path} has not saved a checkpoint.")
     return None
+
+
+def is_workdir(folder: Path) -> bool:
+    """Whether a run has begun in it, whatever a crash has left of its config.json."""
+    began = (folder / "lock").is_file() and any((folder / name).exists() for name in ("metrics.jsonl", "tokenizer"))
+    return began or any((saved / DESCRIPTION).is_file() for saved in checkpoint_folders(folder) if saved != folder)
 
 
 def checkpoint_folders(path: str | Path) -> list[Path]:
@@ -86,17 +144,22 @@ def checkpoint_folders(path: str | Path) -> list[Path]:
 
 
 def saved_steps(checkpoints: Path) -> list[int]:
-    """A folder is named by its step alone only once it is complete."""
-    names = [entry.name for entry in checkpoints.iterdir() if entry.is_dir()] if checkpoints.is_dir() else []
+    """A folder is named by its step alone only once it is complete. Anything else of that name counts as damaged."""
+    names = [entry.name for entry in checkpoints.iterdir()] if checkpoints.is_dir() else []
     return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
 
 
-def open_checkpoint(folder: Path) -> SavedCheckpoint:
-    description = _read_object(folder, DESCRIPTION)
-    check_format(description, FORMAT, f"The checkpoint {folder}, from jaxgpt {description.get('jaxgpt', 'unknown')},")
-    saved = SavedCheckpoint(folder, description)
-    saved.verify(DESCRIPTION)
-    return saved
+def rename_unless_open(folder: Path, target: Path) -> bool:
+    """Whether the checkpoint was renamed, as it is unless some process has it open."""
+    try:
+        lock = _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    try:
+        folder.rename(target)
+    finally:
+        _unlock(lock)
+    return True
 
 
 def read_weights(saved: SavedCheckpoint, abstract: Any = None) -> Any:
@@ -104,7 +167,8 @@ def read_weights(saved: SavedCheckpoint, abstract: Any = None) -> Any:
     from jaxgpt.array_store import read_tree
 
     saved.verify("params/")
-    return read_tree(saved.path / "params", abstract)
+    with saved.reading():
+        return read_tree(saved.tree("params"), abstract)
 
 
 def checksums(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
@@ -114,13 +178,32 @@ def checksums(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
         return dict(zip(names, pool.map(_checksum, [folder / name for name in names]), strict=True))
 
 
+def _lock(folder: Path, how: int) -> int | None:
+    """The descriptor that holds the lock. None if there is no description to lock, or the filesystem has no locks."""
+    descriptor = None
+    try:
+        descriptor = os.open(folder / DESCRIPTION, os.O_RDWR if how & fcntl.LOCK_EX else os.O_RDONLY)  # as NFS asks
+        fcntl.flock(descriptor, how)
+    except OSError as error:
+        _unlock(descriptor)
+        if isinstance(error, BlockingIOError):
+            raise
+        return None
+    return descriptor
+
+
+def _unlock(descriptor: int | None) -> None:
+    if descriptor is not None:
+        os.close(descriptor)
+
+
 def _checksum(file: Path) -> str | None:
     size = crc = 0
     try:
         with file.open("rb") as stream:
             while block := stream.read(4 * 2**20):
                 size, crc = size + len(block), zlib.crc32(block, crc)
-    except (FileNotFoundError, NotADirectoryError):
+    except _ABSENT:
         return None
     return f"{size}:{crc:08x}"
 
@@ -135,7 +218,9 @@ def _expected_checksums(folder: Path) -> dict[str, Any]:
 def _read_object(folder: Path, name: str) -> dict[str, Any]:
     try:
         return read_stored_object(folder / name)
-    except FileNotFoundError:
-        raise DamagedCheckpoint(folder, f"{name} is missing") from None
+    except _ABSENT:
+        is_broken_link = folder.is_symlink() and not folder.exists()
+        fault = f"it is a link to {folder.readlink()}, which is missing" if is_broken_link else f"{name} is missing"
+        raise DamagedCheckpoint(folder, fault) from None
     except UserError:
         raise DamagedCheckpoint(folder, f"{name} is not a JSON object") from None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,15 +17,6 @@ class LazyArray:
 
     def __getitem__(self, index: slice | tuple[slice, ...]) -> np.ndarray:
         return self.read(index if isinstance(index, tuple) else (index,))
-
-
-def open_stored(folder: Path, name: str) -> LazyArray:
-    """An array of a tree that Orbax wrote. Orbax itself can only restore whole arrays."""
-    import tensorstore
-
-    files = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.resolve()}/"}, "path": name}
-    store = tensorstore.open({"driver": "zarr", "kvstore": files, "fill_missing_data_reads": False}, read=True).result()
-    return LazyArray(store.shape, lambda index: store[index].read().result())
 
 
 def each_layer(stack: Any) -> Iterator[np.ndarray]:

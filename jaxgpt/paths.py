@@ -1,6 +1,8 @@
-"""Where jaxgpt writes."""
+"""Where jaxgpt writes, and how it names, syncs and removes what is there."""
 
 import os
+import shutil
+import weakref
 from pathlib import Path
 
 from jaxgpt.errors import UserError
@@ -17,3 +19,35 @@ def local_path(given: str | os.PathLike[str], name: str) -> Path:
     if not text or "://" in text:
         raise UserError(f"{name} must be a path on a local or mounted filesystem, not {text!r}.")
     return Path(text).expanduser()
+
+
+class FolderAlias:
+    """A plain name for a folder, good while this object lives.
+
+    Orbax reads `[` in a path as a pattern, and TensorStore `\\` as a separator. Without /proc, it is the real name.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        weakref.finalize(self, os.close, descriptor)
+        alias = Path(f"/proc/self/fd/{descriptor}")
+        self.path = alias if alias.is_dir() else folder.resolve()
+
+
+def remove(path: Path) -> None:
+    """Delete whatever has this name, if anything does. Of a link, only the link."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network filesystems can't sync a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -20,18 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     from jaxgpt.job import run_job
     from jaxgpt.job.settings import config_for, run_named_by
 
     if args.workdir is not None:
         workdir = local_path(args.workdir, "--workdir")
-        own = workdir / "config.json"
-        default = own if run_named_by(own) and not args.config_flags else "tiny"
+        default = workdir if run_named_by(workdir) and not args.config_flags else "tiny"
         config = config_for(workdir, args.config or default, args.config_flags)
     elif args.config and (earlier := run_named_by(args.config)) and not args.check_loss:
         raise UserError(f"Add --workdir={earlier} to resume that run, or another folder for a new run like it.")
     else:
         config = config_from(args)
         workdir = Path("runs", config.name)
-    run_job(config, workdir, args.check_loss)
+    return run_job(config, workdir, args.check_loss)

@@ -9,9 +9,10 @@ from jaxgpt.checkpoint_files import SavedCheckpoint, find_checkpoint, read_weigh
 from jaxgpt.compat.huggingface.read import HuggingFaceModel
 from jaxgpt.compat.stored_model import StoredModel
 from jaxgpt.config import CompilerConfig
-from jaxgpt.lazy_arrays import open_stored
+from jaxgpt.lazy_arrays import LazyArray
 from jaxgpt.model.parts import Gpt
 from jaxgpt.runtime import configure
+from jaxgpt.stored_arrays import open_stored
 
 
 def open_to_run(name: str | os.PathLike[str]) -> StoredModel:
@@ -31,16 +32,17 @@ class _Checkpoint(StoredModel):
     def __init__(self, saved: SavedCheckpoint) -> None:
         saved.verify("tokenizer/")
         super().__init__(str(saved.path), saved.model, str(saved.tokenizer_folder))
-        self._saved = saved
+        self._saved, self._load_tokenizer = saved, saved.reading()(self._load_tokenizer)
 
     def weights(self, abstract: Any = None) -> Any:
         return read_weights(self._saved, abstract)
 
     def lazy_weights(self) -> Any:
+        def lazy(path: Any, _: Any) -> LazyArray:
+            stored = open_stored(folder, jax.tree_util.keystr(path, simple=True, separator="."))
+            return LazyArray(stored.shape, self._saved.reading()(stored.read))
+
         self._saved.verify("params/")
-        return jax.tree.map_with_path(
-            lambda path, _: open_stored(
-                self._saved.path / "params", jax.tree_util.keystr(path, simple=True, separator=".")
-            ),
-            Gpt(self.config).logical_shapes(),
-        )
+        with self._saved.reading():
+            folder = self._saved.tree("params")
+            return jax.tree.map_with_path(lazy, Gpt(self.config).logical_shapes())

@@ -13,11 +13,11 @@ def run_job(
     workdir: Path | None,
     check_loss: bool = False,
     for_devices: Callable[[int], Config] | None = None,
-) -> None:
+) -> int:
     """Train in `workdir`, or go on from its newest checkpoint. Without a workdir, nothing is written.
 
     With `check_loss`, compare the layout with one device instead. `for_devices` gives the final config, for callers
-    whose batch size depends on the number of devices.
+    whose batch size depends on the number of devices. Gives the exit status.
     """
     stop = StopRequests(config.train.exit_after_minutes)
     with nullcontext() if check_loss else stop:  # a check has nothing to save, so signals end it at once
@@ -37,5 +37,5 @@ def run_job(
                     config = for_devices(jax.device_count())
                 if check_loss:
                     compare_with_one_device(config)
-                else:
-                    train(config, workdir and Path(workdir).expanduser(), stop, watchdog)
+                    return 0
+                return train(config, workdir and Path(workdir).expanduser(), stop, watchdog)

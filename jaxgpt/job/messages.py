@@ -80,6 +80,12 @@ def introduce(
             logger.warning("checkpoint.load_optimizer=False: Adam's moments and the schedule start afresh.")
     elif start.weights:
         logger.info("Starting from the weights, architecture and tokenizer of %s.", config.checkpoint.init_from)
+        if "optimizer.lr" not in config.chosen:
+            logger.warning(
+                "The learning rate, %g, comes from the config %s. A rate for training from scratch can wreck a trained "
+                "model in a few steps. Set optimizer.lr: fine-tuning usually takes 1e-5 to 1e-4.",
+                *(config.optimizer.lr, config.name),
+            )
     if workdir is not None and not (start.checkpoint and start.checkpoint.path.is_relative_to(workdir)):
         logger.info("This is a new run, in %s.", workdir)
     for note in course.notes():
@@ -88,22 +94,21 @@ def introduce(
         logger.warning(sentence)
 
 
-def conclude(loop: Loop, first_step: int, workdir: Path | None) -> None:
-    step, train = loop.progress.step, loop.config.train
+def conclude(loop: Loop, first_step: int, workdir: Path | None, early: str | None) -> None:
+    step = loop.progress.step
     saved = (
         f" It is saved in {workdir / 'checkpoints' / str(step)}."
         if workdir and loop.checkpoints
         else " Nothing was saved."
     )
-    if reason := loop.stop.reason(step):
-        logger.info("Stopped at step %d: %s.%s", step, reason, saved)
+    if loop.stop.reason(step):
+        logger.info("Stopped at step %d: %s.%s", step, early, saved)
     elif step == first_step == loop.course.last_step:
         logger.info("The run has already reached its end, at step %d. To go on, make it longer (train.iters).", step)
     elif step == first_step:
         logger.info("The run is already at step %d. To go on, raise or unset train.exit_at_iter.", step)
-    elif step < loop.course.last_step:
-        key = "exit_at_iter" if step == train.exit_at_iter else "exit_interval"
-        logger.info("Stopped at step %d, as train.%s asks.%s", step, key, saved)
+    elif early:
+        logger.info("Stopped at step %d, as %s asks.%s", step, early.partition("=")[0], saved)
     else:
         logger.info("Finished at step %d.%s", step, saved)
     if step > first_step:

@@ -8,13 +8,15 @@ from typing import Any
 
 import jax
 
-from jaxgpt.checkpoint_files import SavedCheckpoint, checkpoint_folders, find_checkpoint, open_checkpoint
+from jaxgpt.checkpoint_files import SavedCheckpoint, checkpoint_folders, find_checkpoint
 from jaxgpt.compat.strategy_files import load_strategy
 from jaxgpt.config import Config, ModelConfig
 from jaxgpt.data.run_data import RunData
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.hub import commit_of
 from jaxgpt.job import vocabulary
+from jaxgpt.job.settings import drop_spent_keys
 from jaxgpt.train import cluster, resume
 from jaxgpt.train.checkpoint import newest_whole
 from jaxgpt.train.course import Course, Progress
@@ -29,8 +31,8 @@ class Start:
     tokenizer: Tokenizer
     checkpoint: SavedCheckpoint | None = None
     with_optimizer: bool = False
-    own_step: int = 0
-    """The checkpoint's step, if it is the workdir's own. Metrics past this step are not the run's any more."""
+    is_own: bool = False
+    """Whether the checkpoint is the workdir's."""
     damaged: tuple[Path, ...] = ()
     """The workdir's checkpoints that are newer than `checkpoint`, and not whole."""
     weights: Callable[[Any], Any] | None = None
@@ -38,6 +40,12 @@ class Start:
 
     def progress(self) -> Progress:
         return Progress(**self.checkpoint.description["progress"]) if self.checkpoint else Progress()
+
+    def metrics_proof(self) -> str | None:
+        """A line that the workdir's metrics must have to be this run's. None if they are, and empty if they are not."""
+        if self.checkpoint is None:
+            return ""
+        return None if self.is_own else self.checkpoint.description.get("last_metrics_line", "")
 
     def open_data(self, config: Config) -> tuple[Course, RunData]:
         """`config` is this start's, with the batch size that the strategy settled."""
@@ -60,12 +68,13 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
             f"checkpoint.resume_from={asked.resume_from} is neither a workdir nor a checkpoint. Check the path. "
             "For a Hugging Face model, use checkpoint.init_from."
         )
-    if not asked.load_optimizer and not asked.resume_from:
-        logger.warning("checkpoint.load_optimizer=False has no effect without checkpoint.resume_from.")
     if not folders:
         return _from_model(config, asked.init_from) if asked.init_from else Start(*vocabulary.from_config(config))
 
-    saved, damaged = newest_whole(folders) if verify else (open_checkpoint(folders[0]), [])
+    saved, damaged = newest_whole(folders) if verify else (SavedCheckpoint(folders[0]), [])
+    if own and workdir is not None:
+        config = drop_spent_keys(config, workdir, saved)
+        asked = config.checkpoint
     source = asked.resume_from or asked.init_from
     superseded = bool(own and source and workdir and Path(source).expanduser().resolve() != workdir.resolve())
     if superseded:
@@ -76,7 +85,7 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
     config, tokenizer = vocabulary.from_checkpoint(config, saved)
     resume.check_same_model(config, saved)
     start = Start(config, tokenizer, saved, with_optimizer=asked.load_optimizer or superseded or not asked.resume_from)
-    return dataclasses.replace(start, own_step=saved.step, damaged=tuple(damaged)) if own else start
+    return dataclasses.replace(start, is_own=True, damaged=tuple(damaged)) if own else start
 
 
 def open_run_data(config: Config, workdir: Path | None = None) -> RunData:
@@ -92,29 +101,37 @@ def _from_model(config: Config, name: str) -> Start:
     from jaxgpt.compat.models import open_model
 
     model = open_model(name)
+    if len(commits := set(cluster.gather(commit_of(name)).values())) > 1:
+        raise UserError(
+            f"The hosts have different commits of {name} in their caches. Name one, as in "
+            f"checkpoint.init_from={name.partition('@')[0]}@{min(commits)}."
+        )
+    for key in resume.DROPOUT:
+        if key not in config.chosen and (theirs := getattr(model.config, key.removeprefix("model."))) != config[key]:
+            logger.info("%s was trained with %s=%g. This run has the config's %g.", name, key, theirs, config[key])
     return Start(*vocabulary.from_model(_adopt(config, model.config, name), model, name), weights=model.weights)
 
 
 def _adopt(config: Config, model: ModelConfig, source: str | Path) -> Config:
     """The config with a model's architecture in place of the preset's."""
     theirs = resume.architecture(model)
-    flagged = [key for key in theirs if key in config.flags and config.stated.get(key) is not None]
+    given = [key for key in theirs if key in config.chosen and config.stated.get(key) is not None]
     length = config.model.seq_length
     if model.position_embedding_type == "rope":
-        if "model.seq_length" in config.flags:
+        if "model.seq_length" in config.chosen:
             theirs["model.max_position_embeddings"] = max(length, model.max_position_embeddings)
-        theirs |= {key: config[key] for key in resume.ROPE_CONTEXT if key in flagged}
+        theirs |= {key: config[key] for key in resume.ROPE_CONTEXT if key in given}
     clashes = [
         f"{key}={config[key]} (it has {theirs[key]})"
-        for key in flagged
+        for key in given
         if config[key] != theirs[key] and (key, config[key]) != ("model.vocab_size", 0)
     ]
     longest = theirs["model.max_position_embeddings"]
-    if length > longest and "model.seq_length" in config.flags:
+    if length > longest and "model.seq_length" in config.chosen:
         clashes.append(f"model.seq_length={length} (its context is {longest})")
     if clashes:
         raise UserError(
-            f"checkpoint.init_from brings the architecture of {source}, and flags contradict it: "
-            f"{'; '.join(clashes)}. Drop those flags."
+            f"checkpoint.init_from brings the architecture of {source}, and your settings contradict it: "
+            f"{'; '.join(clashes)}. Drop those."
         )
     return config.override(theirs | {"model.seq_length": min(length, longest)})

@@ -30,6 +30,7 @@ from jaxgpt.train.out_of_memory import explaining_out_of_memory
 from jaxgpt.train.schedule import Schedule, make_schedule
 from jaxgpt.train.signals import StopRequests
 from jaxgpt.train.state import TrainState
+from jaxgpt.train.status import Status
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.step_profile import report_step_profile
 from jaxgpt.train.stopwatch import Stopwatch, Tracer
@@ -43,7 +44,8 @@ _CHECKED_STEPS = 3
 _LOCAL_KEYS = ("data.cache_dir", "data.num_workers")
 
 
-def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Watchdog) -> None:
+def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Watchdog) -> int:
+    """Gives the exit status."""
     stopwatch = Stopwatch()
     settings = {key: value for key, value in flatten(config.to_dict()).items() if key not in _LOCAL_KEYS}
     cluster.require_agreement({**settings, "workdir": str(workdir), "versions": library_versions()})
@@ -52,6 +54,8 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
     with ExitStack() as stack:
         if workdir is not None:
             stack.enter_context(claim(workdir))
+        status = stack.enter_context(Status(workdir))
+        watchdog.on_failure = status.fail
         watchdog.progress("checking the checkpoint", shared=True)
         start = find_start(config, workdir)
         config, strategy = choose_strategy(start.config)
@@ -59,6 +63,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         course, data = start.open_data(config)
         config, schedule = _choose_schedule(config, start, course)
         progress = start.progress()
+        status.step, status.last_step = progress.step, course.last_step
         stopwatch.add(progress.seconds)
         steps = range(progress.step + 1, course.last_step + 1)
         tracer = Tracer(config.log.profile_steps, tensorboard_folder(config, workdir), steps)
@@ -76,33 +81,40 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
             facts: dict[str, object] = {"run": messages.facts(config, strategy, trainer, course) | run}
             cluster.from_first(lambda: _prepare(workdir, config, start, facts, goes_on))
             if config.checkpoint.save:
-                description = {"config": config.to_dict(), **run}
-                checkpoints = stack.enter_context(CheckpointWriter(workdir, config.checkpoint, description))
+                description = {"config": config.to_dict(), "name": config.name, "flags": sorted(config.chosen), **run}
+                checkpoints = stack.enter_context(
+                    CheckpointWriter(workdir, config.checkpoint, start.tokenizer, description)
+                )
         stack.enter_context(explaining_out_of_memory(config, strategy))
         watchdog.progress("loading the state" if start.checkpoint or start.weights else "creating the state")
         state = _first_state(trainer, start)
+        start = dataclasses.replace(start, weights=None)  # lets the run that they came from prune them
         if goes_on:
-            if checkpoints is not None and jax.default_backend() != "cpu":
-                # Some layouts copy the state to save it. If that does not fit, better to learn it now than hours on.
-                announce_saves(jax.block_until_ready(trainer.export_state(state)))
+            if checkpoints is not None:
+                watchdog.progress("trying a save", shared=True)
+                _try_saving(checkpoints, trainer, state)
             watchdog.progress("compiling the step")
             with stopwatch.charging("compile"):
                 logger.info("Compiling the step.")
                 trainer.compile_step()
+                trainer.require_memory(for_step=True)
                 logger.info("Layers: %s.", trainer.unrolling)
                 cluster.barrier("compiled")
-        with Metrics(config, strategy, workdir, steps, start.own_step, stopwatch) as metrics:
+        with Metrics(config, strategy, workdir, steps, start.metrics_proof(), stopwatch, status) as metrics:
             loop = Loop(
                 config, trainer, data, course, progress, checkpoints, metrics, stop, watchdog, stopwatch, tracer
             )
             state = loop.run(state)
-        messages.conclude(loop, steps.start - 1, workdir)
+        early = loop.early_stop()
+        messages.conclude(loop, steps.start - 1, workdir, early)
         if config.log.step_profile != "off" and progress.step >= steps.start and not stop.reason(progress.step):
             watchdog.progress("profiling the step")
             report_step_profile(config.log, trainer, state, loop.seconds_per_step())
         if config.log.sample_tokens and progress.step == course.last_step and not stop.reason(progress.step):
             watchdog.progress("generating a sample")
             messages.show_sample(config, trainer.export_state(state)["params"], start.tokenizer, workdir)
+        status.write("stopped_early" if early else "finished", early)
+    return config.train.early_exit_status if early else 0
 
 
 def compare_with_one_device(config: Config) -> None:
@@ -141,7 +153,7 @@ def first_process_logs() -> Iterator[None]:
 def _choose_schedule(config: Config, start: Start, course: Course) -> tuple[Config, Schedule]:
     if start.checkpoint is not None and start.with_optimizer:
         return resume.resumed_schedule(config, start.checkpoint, course)
-    schedule = make_schedule(config.optimizer, config.train.global_batch_size, course.total_samples)
+    schedule = make_schedule(config.optimizer, course.sizes, course.total_samples)
     if schedule.decay_style != "constant" and schedule.decay_samples <= schedule.warmup_samples < course.total_samples:
         logger.warning(
             "The decay's length counts from the first step, and the warm-up outlasts it, so the rate will fall from "
@@ -158,9 +170,19 @@ def _prepare(workdir: Path, config: Config, start: Start, facts: dict[str, objec
     describe(workdir, config, start.tokenizer, facts)
 
 
+def _try_saving(checkpoints: CheckpointWriter, trainer: Trainer, state: TrainState) -> None:
+    """Better to learn now than hours on that the disk, or the copy that some layouts save from, does not fit."""
+    exported = jax.block_until_ready(trainer.export_state(state))
+    if jax.default_backend() != "cpu":
+        announce_saves(exported)
+    checkpoints.rehearse(exported)
+
+
 def _first_state(trainer: Trainer, start: Start) -> TrainState:
+    trainer.require_memory()
     if start.checkpoint is not None:
         exported = read_state(start.checkpoint, trainer.abstract_export(), start.with_optimizer)
+        start.checkpoint.release()
         if start.with_optimizer and not resume.loss_scale_carries_over(start.config, start.checkpoint):
             for name in ("loss_scale", "clean_steps", "hysteresis"):
                 del exported["counters"][name]

@@ -1,4 +1,4 @@
-"""Saving and restoring a run. A checkpoint gets its name only once it is complete and on the disk."""
+"""Saving and restoring a run. A checkpoint gets its name only once it is on the disk, and has been read back."""
 
 import itertools
 import json
@@ -12,36 +12,49 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from jaxgpt.array_store import ArrayWriter, read_tree, writing_process
+import jax
+
+from jaxgpt.array_store import ArrayWriter, array_names, named_leaves, read_tree, writing_process
 from jaxgpt.checkpoint_files import (
     CHECKSUMS,
     DESCRIPTION,
     FORMAT,
+    TREES,
     DamagedCheckpoint,
     SavedCheckpoint,
     checksums,
-    open_checkpoint,
+    rename_unless_open,
     saved_steps,
 )
 from jaxgpt.config import CheckpointConfig
+from jaxgpt.data.tokenizer import Tokenizer, load_tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.paths import remove, sync
 from jaxgpt.shared_files import wait_for
+from jaxgpt.stored_arrays import read_through
 from jaxgpt.train import cluster
 from jaxgpt.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_UNFINISHED = re.compile(r"\d+\.(partial.*|deleting)")
+_TRIAL = "trial"
+_TRIAL_BYTES = 64 * 2**20
+_UNFINISHED = re.compile(rf"(\d+|{_TRIAL})\.partial.*")
+_UNWANTED = re.compile(rf"\d+\.deleting|{_TRIAL}")
+
+_Shapes = dict[str, dict[str, tuple[int, ...]]]
+"""Of each array, in each of a checkpoint's trees."""
 
 
 class CheckpointWriter:
     """Saves in the background, one checkpoint at a time. Every process makes the same calls."""
 
-    def __init__(self, workdir: Path, config: CheckpointConfig, description: dict[str, Any]) -> None:
+    def __init__(
+        self, workdir: Path, config: CheckpointConfig, tokenizer: Tokenizer, description: dict[str, Any]
+    ) -> None:
         """`description` is the part of checkpoint.json that stays the same throughout the run."""
         self._folder = workdir / "checkpoints"
-        self._tokenizer = workdir / "tokenizer"
-        self._config = config
+        self._config, self._tokenizer = config, tokenizer
         self._description = {"format": FORMAT, "jaxgpt": __version__, **description}
         self._arrays = ArrayWriter()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -58,16 +71,22 @@ class CheckpointWriter:
             self.wait()
         self._thread.shutdown(wait=False)
 
-    def save(self, exported: dict[str, Any], progress: dict[str, Any], prune: bool = True) -> None:
-        """Start to save what `Trainer.export_state` gave. On return, its arrays may be donated."""
+    def rehearse(self, exported: dict[str, Any]) -> None:
+        """Refuse a folder that can't hold this state: look at its room, and save, read back and delete a part of it."""
+        trees = _trees(exported)
+        cluster.from_first(lambda: self._require_room(sum(array.nbytes for array in jax.tree.leaves(trees))))
+        self._start(_TRIAL, {name: _smallest(tree) for name, tree in trees.items()}, {}, prune=False)
         self.wait()
-        step = self.newest_step = progress["step"]
-        trees = {"params": exported["params"], "optimizer": {**exported["optimizer"], "counters": exported["counters"]}}
-        try:
-            self._arrays.start(self._folder / f"{step}.partial", trees)
-        except (OSError, ValueError) as error:
-            raise self._failure(step, error) from error
-        self._saving = self._thread.submit(self._finish, step, {**self._description, "progress": progress}, prune)
+        cluster.from_first(self._tidy)
+
+    def save(self, exported: dict[str, Any], state: dict[str, Any], prune: bool = True) -> None:
+        """Start to save what `Trainer.export_state` gave. On return, its arrays may be donated.
+
+        `state` is the rest of checkpoint.json, with the `progress`.
+        """
+        self.wait()
+        self.newest_step = state["progress"]["step"]
+        self._start(str(self.newest_step), _trees(exported), state, prune)
 
     def check(self) -> None:
         """Raise if the save in the background has failed. Never waits."""
@@ -79,55 +98,104 @@ class CheckpointWriter:
         if saving is not None:
             saving.result()
 
-    def _finish(self, step: int, description: dict[str, Any], prune: bool) -> None:
-        partial = self._folder / f"{step}.partial"
+    def _start(self, name: str, trees: dict[str, Any], state: dict[str, Any], prune: bool) -> None:
+        shapes = {tree: {key: x.shape for key, x in named_leaves(trees[tree]).items()} for tree in TREES}
+        try:
+            self._folder.mkdir(exist_ok=True)  # it may have been moved to an archive
+            self._arrays.start(self._folder / f"{name}.partial", trees)
+        except (OSError, ValueError) as error:
+            raise self._failure(name, error) from error
+        self._saving = self._thread.submit(self._finish, name, self._description | state, shapes, prune)
+
+    def _finish(self, name: str, description: dict[str, Any], shapes: _Shapes, prune: bool) -> None:
+        partial = self._folder / f"{name}.partial"
         try:
             self._arrays.wait()
             sums = _checksums_from_all(partial)
             if cluster.rank() == 0:
-                shutil.copytree(self._tokenizer, partial / "tokenizer")
+                (partial / "tokenizer").mkdir()
+                self._tokenizer.save(partial / "tokenizer")
                 (partial / DESCRIPTION).write_text(json.dumps(description, indent=1))
                 sums |= checksums(partial, set(_files(partial)) - set(sums))
                 (partial / CHECKSUMS).write_text(json.dumps(sums, indent=1, sort_keys=True))
                 for path in [*partial.rglob("*"), partial]:
-                    _sync(path)
-                partial.rename(self._folder / str(step))
-                _sync(self._folder)
+                    sync(path)
+            cluster.barrier("checkpoint/described")
+            self._read_back(partial, shapes)
+            cluster.barrier("checkpoint/read")
+            if cluster.rank() == 0:
+                partial.rename(self._folder / name)
+                sync(self._folder)
         except Exception as error:
-            raise self._failure(step, error) from error
+            raise self._failure(name, error) from error
         if cluster.rank() == 0 and prune:
             self._prune()
         cluster.barrier("checkpoint/complete")
 
+    def _read_back(self, folder: Path, shapes: _Shapes) -> None:
+        """Open it as a resume does. The processes share the reading of the arrays, which stays off the devices."""
+        wait_for(folder / CHECKSUMS)
+        if cluster.rank() == 0:
+            saved = SavedCheckpoint(folder)
+            saved.verify("tokenizer/")
+            if load_tokenizer(saved.tokenizer_folder).fingerprint != self._tokenizer.fingerprint:
+                raise ValueError("its tokenizer reads back as another")
+            for tree in TREES:
+                if missing := shapes[tree].keys() - array_names(folder / tree):
+                    raise ValueError(f"{tree}/ reads back without {min(missing)}")
+        for tree in TREES:
+            read_through(folder / tree, shapes[tree], _share())
+
     def _prune(self) -> None:
+        """A link is the user's own way to keep a checkpoint. One that is being read goes after a later save."""
         keep, every = self._config.keep, self._config.keep_every
         for step in saved_steps(self._folder)[:-keep] if keep else []:
-            if step > 0 and not (every and step % every == 0):
+            folder, doomed = self._folder / str(step), self._folder / f"{step}.deleting"
+            if step == 0 or (every and step % every == 0) or folder.is_symlink():
+                continue
+            try:
                 # Renamed first, so that a kill leaves no half of a checkpoint under a real name.
-                shutil.rmtree((self._folder / str(step)).rename(self._folder / f"{step}.deleting"), ignore_errors=True)
+                if rename_unless_open(folder, doomed):
+                    remove(doomed)
+            except OSError as error:
+                logger.warning("The old checkpoint %s could not be deleted: %s.", folder, error.strerror)
 
     def _tidy(self) -> int | None:
         """Remove what an interrupted save left behind, and return the newest step saved."""
+        if self._folder.is_symlink() and not self._folder.exists():
+            raise UserError(f"{self._folder} is a link to {self._folder.readlink()}, which is missing. Restore that.")
         self._folder.mkdir(exist_ok=True)
         for entry in self._folder.iterdir():
             if _UNFINISHED.fullmatch(entry.name):
-                shutil.rmtree(entry)
+                remove(entry)
+            elif _UNWANTED.fullmatch(entry.name):
+                with suppress(OSError):  # as when it was pruned
+                    remove(entry)
         return max(saved_steps(self._folder), default=None)
 
-    def _failure(self, step: int, error: Exception) -> UserError:
+    def _require_room(self, size: int) -> None:
+        disk, keep = shutil.disk_usage(self._folder), self._config.keep
+        if not disk.total:  # a filesystem that does not say
+            return
+        room = f"A checkpoint takes {size / 2**30:,.2f} GiB, and {self._folder} has {disk.free / 2**30:,.2f} GiB free"
+        if disk.free < size:
+            raise UserError(f"{room}. Make room, or use another workdir.")
+        if disk.free < size * (keep + 1 - len(saved_steps(self._folder))):
+            logger.warning("%s: too little for checkpoint.keep=%d and the one being written.", room, keep)
+
+    def _failure(self, name: str, error: Exception) -> UserError:
         # Give a full disk its space back. Writes still in flight can't be waited for, and make the folder again.
         for pause in (0, 0.5, 1.5):
             time.sleep(pause)
-            with suppress(OSError):
+            with suppress(OSError, UserError):
                 self._tidy()
         earlier = max(saved_steps(self._folder), default=None)
         kept = (
             "" if earlier is None else f" The checkpoint of step {earlier} is whole, and the same command resumes it."
         )
-        code = re.search(r"os_error_code='(\d+)'", str(error))  # TensorStore buries it in a paragraph
-        cause = os.strerror(int(code[1])) if code else f"{type(error).__name__}: {error}"
+        what = "A trial checkpoint" if name == _TRIAL else f"The checkpoint of step {name}"
         return UserError(
-            f"The checkpoint of step {step} could not be saved in {self._folder}: {cause}. "
+            f"{what} could not be saved in {self._folder}: {_cause(error)}. "
             f"Check the free space and permissions there.{kept}"
         )
 
@@ -135,12 +203,11 @@ class CheckpointWriter:
 def newest_whole(folders: list[Path]) -> tuple[SavedCheckpoint, list[Path]]:
     """The first of the checkpoints that is whole, and the damaged ones before it. The processes share the reading."""
     reports: list[str] = []
-    share = (cluster.rank(), len(cluster.gather(True)))
     for number, folder in enumerate(folders):
         wait_for(folder)  # process 0 has seen it, and one that is only late here must not pass for damaged
         try:
-            saved, fault = open_checkpoint(folder), None
-            saved.verify(share=share)
+            saved, fault = SavedCheckpoint(folder), None
+            saved.verify(share=_share())
         except DamagedCheckpoint as damage:
             fault = damage.fault
         if not (faults := cluster.gather(fault)):
@@ -154,17 +221,46 @@ def newest_whole(folders: list[Path]) -> tuple[SavedCheckpoint, list[Path]]:
 def set_aside(folder: Path) -> None:
     """Rename a damaged checkpoint, so that its step can be saved again."""
     names = (f"{folder.name}.damaged{'' if n == 1 else f'-{n}'}" for n in itertools.count(1))
-    target = next(folder.with_name(name) for name in names if not folder.with_name(name).exists())
+    target = next(folder.with_name(name) for name in names if not os.path.lexists(folder.with_name(name)))
     logger.warning("Set %s aside as %s.", folder, folder.rename(target).name)
 
 
 def read_state(saved: SavedCheckpoint, abstract: dict[str, Any], optimizer: bool = True) -> dict[str, Any]:
     """What `Trainer.import_state` takes, sharded as `Trainer.abstract_export` says."""
-    exported = {"params": read_tree(saved.path / "params", abstract["params"])}
-    if optimizer:
-        moments = read_tree(saved.path / "optimizer", {**abstract["optimizer"], "counters": abstract["counters"]})
-        exported |= {"counters": moments.pop("counters"), "optimizer": moments}
+    wanted = _trees(abstract)
+    with saved.reading():
+        folders = cluster.from_first(lambda: {tree: str(saved.tree(tree)) for tree in TREES})
+        exported = {"params": read_tree(Path(folders["params"]), wanted["params"])}
+        if optimizer:
+            moments = read_tree(Path(folders["optimizer"]), wanted["optimizer"])
+            exported |= {"counters": moments.pop("counters"), "optimizer": moments}
     return exported
+
+
+def _trees(exported: dict[str, Any]) -> dict[str, Any]:
+    return {"params": exported["params"], "optimizer": {**exported["optimizer"], "counters": exported["counters"]}}
+
+
+def _smallest(tree: Any) -> dict[str, Any]:
+    """The smallest arrays of a tree: at least one, and as many as a trial has room for."""
+    arrays = sorted(jax.tree.leaves(tree), key=lambda array: array.nbytes)
+    totals = itertools.accumulate(array.nbytes for array in arrays)
+    count = max(sum(total <= _TRIAL_BYTES for total in totals), 1)
+    return {f"array{number}": array for number, array in enumerate(arrays[:count])}
+
+
+def _share() -> tuple[int, int]:
+    return cluster.rank(), jax.process_count()
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, DamagedCheckpoint):
+        return error.fault
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):  # TensorStore buries it in a paragraph
+        return os.strerror(int(code[1]))
+    return f"{type(error).__name__}: {str(error).partition(' [')[0]}"
 
 
 def _checksums_from_all(folder: Path) -> dict[str, Any]:
@@ -181,14 +277,3 @@ def _checksums_from_all(folder: Path) -> dict[str, Any]:
 
 def _files(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # some network filesystems can't sync a folder
-            raise
-    finally:
-        os.close(descriptor)

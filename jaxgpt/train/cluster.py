@@ -52,7 +52,7 @@ def join(timeout_seconds: float) -> None:
     os.environ["no_grpc_proxy"] = ",".join(filter(None, [launch.host, unproxied]))  # noqa: SIM112
     jax.config.update("jax_check_proxy_envs", False)
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from StopRequests
-    patience, (least, most) = math.ceil(timeout_seconds), _HEARTBEAT_SECONDS
+    patience, (least, most) = math.ceil(min(timeout_seconds, _PATIENT_SECONDS)), _HEARTBEAT_SECONDS
     with _connecting:
         jax.distributed.initialize(
             coordinator_address=launch.address,

@@ -2,16 +2,18 @@
 
 import bisect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from jaxgpt.config import Config, TrainConfig
+from jaxgpt.config import Config
+from jaxgpt.config.limits import MOST_SAMPLES
 from jaxgpt.data.run_data import training_tokens
 from jaxgpt.data.samples import Samples
-from jaxgpt.errors import UserError, divisors, nearest
+from jaxgpt.errors import UserError
+from jaxgpt.train.batch_sizes import BatchSizes
 
 
 @dataclass
@@ -41,21 +43,17 @@ class Course(Sequence[tuple[int, int]]):
             if end > start.consumed_samples
         ]
         self.samples_asked = _samples_asked(config)
-        # Steps of the ramp-up are listed; the rest have the full batch.
-        self._ramp = [start.trained_samples]
-        for size in _ramp_sizes(train, start.trained_samples):
-            if self._steps_that_fit(size) < 1:
-                self._full_steps = 0
-                break
-            self._ramp.append(self._ramp[-1] + size)
-        else:
-            self._full_steps = max(self._steps_that_fit(train.global_batch_size), 0)
-        if self._full_steps >= 2**53:
+        self.sizes, self._trained = BatchSizes.of(train, start.trained_samples), start.trained_samples
+        """Of the steps that remain."""
+        by_samples = self.sizes.steps_in(self.samples_asked - self._trained)
+        self._steps = max(by_samples if train.iters is None else train.iters - start.step, 0)
+        self.last_step = start.step + self._steps
+        self.trained_at_end = self._trained + self.sizes.samples_in(self._steps)
+        if (reach := self.positions(self.trained_at_end)) > MOST_SAMPLES:
             raise UserError(
-                "The run has more steps than can be counted. Lower train.iters, train.samples or train.epochs."
+                f"The run would read {reach:.3g} samples, and the limit is {MOST_SAMPLES:.0e}. Lower train.iters, "
+                "train.samples or train.epochs, or the ranges of train.skip_samples."
             )
-        self.last_step = start.step + len(self)
-        self.trained_at_end = self._ramp[-1] + self._full_steps * train.global_batch_size
         if self.last_step == 0:
             raise UserError(
                 f"The run's {self.samples_asked} samples don't fill its first batch. "
@@ -63,14 +61,12 @@ class Course(Sequence[tuple[int, int]]):
             )
 
     def __len__(self) -> int:
-        return len(self._ramp) - 1 + self._full_steps
+        return self._steps
 
     def __getitem__(self, index: Any) -> Any:
-        index, ramp_steps = range(len(self))[index], len(self._ramp) - 1
-        if index < ramp_steps:
-            return self._ramp[index], self._ramp[index + 1] - self._ramp[index]
-        batch = self._train.global_batch_size
-        return self._ramp[-1] + (index - ramp_steps) * batch, batch
+        index = range(self._steps)[index]
+        before = self.sizes.samples_in(index)
+        return self._trained + before, self.sizes.samples_in(index + 1) - before
 
     @property
     def total_samples(self) -> int:
@@ -117,11 +113,6 @@ class Course(Sequence[tuple[int, int]]):
             notes.append(f"The last {spare} of {self.total_samples} samples don't fill a batch, and are left out.")
         return notes
 
-    def _steps_that_fit(self, size: int) -> int:
-        if self._train.iters is not None:
-            return self._train.iters - self._first_step - (len(self._ramp) - 1)
-        return (self.samples_asked - self._ramp[-1]) // size
-
 
 class CourseSamples:
     """Training samples, numbered as a course numbers them: with the skipped ones taken out."""
@@ -143,35 +134,11 @@ def _samples_asked(config: Config) -> int:
     return train.samples or 0
 
 
-def _ramp_sizes(train: TrainConfig, trained: int) -> Iterator[int]:
-    """The batch sizes below the full one, for a run that has trained on this many samples."""
-    if train.rampup_batch_size is None:
-        return
-    words, full = train.rampup_batch_size.replace(",", " ").split(), train.global_batch_size
-    if len(words) != 3 or not all(word.isdecimal() for word in words) or 0 in map(int, words[:2]):
-        raise UserError(
-            f"train.rampup_batch_size={train.rampup_batch_size!r} must be three whole numbers, such as "
-            '"32 32 100000": the first batch, the increment (both above 0), and the samples that the ramp takes.'
-        )
-    first, increment, length = map(int, words)
-    if first > full:
-        raise UserError(f"train.rampup_batch_size starts at {first}, above train.global_batch_size={full}. Lower it.")
-    if (full - first) % increment:
-        raise UserError(
-            f"train.rampup_batch_size can't reach train.global_batch_size={full} from {first} in increments of "
-            f"{increment}. Use an increment of {nearest(increment, divisors(full - first))}."
-        )
-    while trained < length and first < full:
-        size = first + increment * (trained * ((full - first) // increment) // length)
-        yield size
-        trained += size
-
-
 def _skip_ranges(text: str | None) -> list[tuple[int, int]]:
     """Sorted ranges that don't touch."""
     ranges: list[tuple[int, int]] = []
     for part in [] if text is None else text.split(","):
-        match = re.fullmatch(r"\s*(\d+)\s*-\s*(\d+)\s*", part)
+        match = re.fullmatch(r"\s*(\d{1,18})\s*-\s*(\d{1,18})\s*", part)
         if match is None or int(match[1]) >= int(match[2]):
             raise UserError(
                 f'train.skip_samples={text!r} must be ranges such as "5120-6144" or "0-512,5120-6144". '

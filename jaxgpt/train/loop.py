@@ -58,6 +58,15 @@ class Loop:
         """The mean over this start's steps."""
         return (self.stopwatch.training_seconds() - self._seconds_before) / (self.progress.step - self._steps_before)
 
+    def early_stop(self) -> str | None:
+        """After `run`: what ended this start before the end of the run, if anything did."""
+        step, train = self.progress.step, self.config.train
+        if (reason := self.stop.reason(step)) or step == self.course.last_step:
+            return reason
+        if train.exit_at_iter and step >= train.exit_at_iter:
+            return f"train.exit_at_iter={train.exit_at_iter}"
+        return f"train.exit_interval={train.exit_interval}"
+
     def run(self, state: TrainState) -> TrainState:
         """Train to the end of the course, or until something asks for a stop. The last step is saved."""
         if self.progress.step == 0 and self.config.checkpoint.save_initial:
@@ -146,10 +155,11 @@ class Loop:
         self._finish_saving()
         self.watchdog.progress(f"saving step {self.progress.step}")
         with self.stopwatch.charging("checkpoint"):
-            self.metrics.sync()
+            line = self.metrics.sync()
             self.progress.seconds = self.stopwatch.seconds()
             exported = self.trainer.export_state(state)
-            self.checkpoints.save(exported, dataclasses.asdict(self.progress), prune=not self._divergence.steps)
+            reached = {"progress": dataclasses.asdict(self.progress), "last_metrics_line": line}
+            self.checkpoints.save(exported, reached, prune=not self._divergence.steps)
 
     def _finish_saving(self) -> None:
         if self.checkpoints is not None:

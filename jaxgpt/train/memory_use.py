@@ -4,37 +4,21 @@ import logging
 import os
 import resource
 import sys
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxgpt.host_memory import host_memory_bytes
 from jaxgpt.train import cluster
 from jaxgpt.train.launch import host_name
 
 logger = logging.getLogger(__name__)
-
-_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def peak_memory_bytes() -> int:
     """The most that any of this host's devices has held. On a CPU, the most that the process has."""
     peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()]
     return max(peaks) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def host_memory_bytes() -> int:
-    """The host's memory, or the less that a container or a Slurm job is allowed."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.is_file() else []:
-        _, controller, group = line.split(":", 2)
-        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)  # versions 2 and 1
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents) if name else ():
-            with suppress(OSError, ValueError):  # "max" is no limit
-                limits.append(int((_CGROUPS / controller / folder / str(name)).read_text()))
-    return min(limits)
 
 
 def announce_saves(exported: Any) -> None:

@@ -19,7 +19,8 @@ from jaxgpt.train import cluster
 from jaxgpt.train.course import Progress
 from jaxgpt.train.display import Interval, PlainLines, choose_display
 from jaxgpt.train.memory_use import peak_memory_bytes
-from jaxgpt.train.records import MetricsFile, Record, Sink, TensorBoard, WeightsAndBiases
+from jaxgpt.train.records import MetricsFile, Record, Sink, TensorBoard, WeightsAndBiases, parse_record
+from jaxgpt.train.status import Status
 from jaxgpt.train.stopwatch import Stopwatch
 
 logger = logging.getLogger(__name__)
@@ -36,12 +37,13 @@ class Metrics:
         strategy: Strategy,
         workdir: Path | None,
         steps: range,
-        kept_step: int,
+        proof: str | None,
         stopwatch: Stopwatch,
+        status: Status,
     ) -> None:
-        """`steps` are those that remain of the run. What the workdir has logged past `kept_step` is dropped."""
+        """`steps` are those that remain of the run. `proof` is as for `MetricsFile`."""
         self._config, self._strategy, self._workdir = config, strategy, workdir
-        self._steps, self._kept_step, self._stopwatch = steps, kept_step, stopwatch
+        self._steps, self._proof, self._stopwatch, self._status = steps, proof, stopwatch, status
         self._flops_per_token = flops_per_token(config.model)
         device = jax.devices()[0]
         self._peak_flops = peak_flops(device.device_kind, config.train.precision)
@@ -79,7 +81,7 @@ class Metrics:
         return self._reader.submit(wait)
 
     def step(self, progress: Progress, batch_size: int, values: Mapping[str, Any], force: bool = False) -> None:
-        interval = self._interval
+        interval, self._status.step = self._interval, progress.step
         interval.steps += 1
         interval.samples += batch_size
         interval.skipped += values["skipped"]
@@ -111,10 +113,12 @@ class Metrics:
         with suppress(OSError):
             self._display.evaluation(self.last_evaluation)
 
-    def sync(self) -> None:
-        """A checkpoint must not outlive the lines of the steps before it."""
-        if self._file is not None:
-            self._file.sync()
+    def sync(self) -> str:
+        """A checkpoint must not outlive the lines of the steps before it. Gives the last, by which it knows them."""
+        if self._file is None:
+            return ""
+        self._file.sync()
+        return self._file.last_line
 
     def _speed(self, interval: Interval) -> Record:
         tokens_per_second = interval.samples * self._config.model.seq_length / interval.seconds
@@ -128,19 +132,20 @@ class Metrics:
         timed = record | {f"time_{name}": round(spent, 3) for name, spent in self._stopwatch.seconds().items()}
         for sink in self._sinks:
             sink.write(timed)
+        self._status.write("running")
 
     def _open_outputs(self) -> Record:
-        log, step = self._config.log, self._kept_step
+        log, step = self._config.log, self._steps.start - 1
         if log.wandb_project:
             self._add(WeightsAndBiases(self._config, self._workdir))
         if folder := tensorboard_folder(self._config, self._workdir):
             self._add(TensorBoard(folder, step))
         if self._workdir is not None:
-            self._file = MetricsFile(self._workdir / "metrics.jsonl", step)
+            self._file = MetricsFile(self._workdir / "metrics.jsonl", step, self._proof)
             self._add(self._file)
         display = choose_display(log, self._steps.start - 1, self._steps.stop - 1, self._strategy.micro_batches)
         self._display = self._open.enter_context(closing(display))
-        return self._file.last_record if self._file else {}
+        return parse_record(self._file.last_line.encode()) if self._file else {}
 
     def _add(self, sink: Sink) -> None:
         self._sinks.append(self._open.enter_context(closing(sink)))

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from jaxgpt.config import Config
 from jaxgpt.errors import import_extra
+from jaxgpt.paths import sync
 
 logger = logging.getLogger(__name__)
 
@@ -25,16 +26,18 @@ class Sink(Protocol):
 
 
 class MetricsFile:
-    """A JSON object a line. Opening it drops the lines past `step`, which the run is about to write again."""
+    """A JSON object a line, each step once. Lines that a start replaces move to metrics.superseded.jsonl."""
 
-    def __init__(self, path: Path, step: int) -> None:
-        self._file = path.open("ab+", buffering=0)
-        self.last_record = self._rewind(step)
+    def __init__(self, path: Path, step: int, proof: str | None = None) -> None:
+        """The run goes on from `step`. With `proof`, the lines up to it are the run's only if they include that one."""
+        self._path, self._file = path, path.open("ab+", buffering=0)
+        self.last_line = self._rewind(step, proof)
 
     def write(self, record: Record) -> None:
         # JSON has no NaN or infinity.
         finite = {name: value if math.isfinite(value) else None for name, value in record.items()}
-        line = f"{json.dumps(finite)}\n".encode()
+        self.last_line = f"{json.dumps(finite)}\n"
+        line = self.last_line.encode()
         try:
             while line:
                 line = line[self._file.write(line) :]
@@ -47,30 +50,42 @@ class MetricsFile:
     def close(self) -> None:
         self._file.close()
 
-    def _rewind(self, step: int) -> Record:
-        end = size = self._file.seek(0, os.SEEK_END)
-        if size == 0:
-            return {}
+    def _rewind(self, step: int, proof: str | None) -> str:
+        end, last = self._file.seek(0, os.SEEK_END), b""
+        if end == 0:
+            return ""
+        superseded = self._path.with_suffix(".superseded.jsonl")
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            if proof is not None and (not proof or text.rfind(proof.encode()) < 0):
+                end = 0
             while end:
                 start = text.rfind(b"\n", 0, end - 1) + 1
-                if (record := parse_record(text[start:end])) and record["step"] <= step:
+                if (record := parse_record(last := text[start:end])) and record["step"] <= step:
                     break
-                end, record = start, {}
-        if end == 0 and step == 0:
-            logger.warning("%s starts again: none of the steps in it was saved.", self._file.name)
+                end, last = start, b""
+            if end < len(text):
+                append_lines(superseded, text[end:])
+        if end == 0:
+            logger.warning("%s starts again. Its lines so far are kept in %s.", self._path, superseded.name)
         self._file.truncate(end)
-        return record
+        return last.decode(errors="replace")
 
 
 class TensorBoard:
     """Writes in the calling thread: the library's own thread dies on a full disk, and then blocks the run."""
 
     def __init__(self, folder: Path, step: int) -> None:
+        """The run goes on from `step`."""
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         folder.mkdir(parents=True, exist_ok=True)
+        if step == 0 and any(folder.glob("events.out.tfevents.*")):
+            logger.warning(
+                "TensorBoard shows one curve for a folder, so this start hides the earlier one in %s, whose files "
+                "stay. To see both, set log.tensorboard_dir to a new folder.",
+                folder,
+            )
         self._event = event_pb2.Event
         # TensorBoard reads a folder's files in the order of their names.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
@@ -96,29 +111,38 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """One W&B run for each workdir, however often it is resumed."""
+    """One W&B run for each workdir, however often it is resumed. W&B's own variables go before our defaults."""
 
     def __init__(self, config: Config, workdir: Path | None) -> None:
         wandb = import_extra("wandb", "wandb", "log.wandb_project")
-        identity = uuid.uuid4().hex
-        if workdir is not None:
-            kept = workdir / "wandb_id"
-            identity = (kept.exists() and kept.read_text().strip()) or identity
+        kept = workdir and workdir / "wandb_id"
+        identity = os.environ.get("WANDB_RUN_ID") or (kept and kept.exists() and kept.read_text().strip())
+        identity = identity or uuid.uuid4().hex
+        if kept:
             kept.write_text(identity)
         self._run = wandb.init(
             project=config.log.wandb_project,
-            name=workdir.resolve().name if workdir else config.name,
+            name=os.environ.get("WANDB_NAME") or (workdir.resolve().name if workdir else config.name),
             id=identity,
-            resume="allow",
-            dir=workdir,
+            resume=os.environ.get("WANDB_RESUME") or "allow",
+            dir=os.environ.get("WANDB_DIR") or workdir,
             config=config.to_dict(),
         )
+        # W&B drops what is logged below its own count of steps, as all is after a rollback. So ours is a field.
+        self._run.define_metric("*", step_metric="step")
 
     def write(self, record: Record) -> None:
-        self._run.log({name: value for name, value in record.items() if name != "step"}, step=record["step"])
+        self._run.log(record)
 
     def close(self) -> None:
         self._run.finish()
+
+
+def append_lines(path: Path, lines: bytes) -> None:
+    """Returns once they are on the disk, so that the original can go."""
+    with path.open("ab") as file:
+        file.write(lines if lines.endswith(b"\n") else lines + b"\n")
+    sync(path)
 
 
 def parse_record(line: bytes) -> Record:

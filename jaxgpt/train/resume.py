@@ -8,16 +8,17 @@ from typing import Any
 from jaxgpt.checkpoint_files import SavedCheckpoint
 from jaxgpt.config import SETTINGS, Config, ModelConfig
 from jaxgpt.errors import UserError
+from jaxgpt.train.batch_sizes import BatchSizes
 from jaxgpt.train.course import Course
 from jaxgpt.train.schedule import Schedule, make_schedule
 
 logger = logging.getLogger(__name__)
 
-_DROPOUT = ("model.hidden_dropout", "model.attention_dropout")
+DROPOUT = ("model.hidden_dropout", "model.attention_dropout")
 # Model keys that say how to train, not what the weights mean.
 _NOT_ARCHITECTURE = (
     "model.seq_length",
-    *_DROPOUT,
+    *DROPOUT,
     "model.init_method_std",
     "model.fp32_residual",
     "model.make_vocab_size_divisible_by",
@@ -31,7 +32,7 @@ _SCHEDULER = tuple(
 _LOSS_SCALE = ("train.precision", "optimizer.loss_scale", "optimizer.initial_loss_scale", "optimizer.min_loss_scale")
 # Allowed to change, and worth a line because the loss curve will show it.
 _NOTED = (
-    *_DROPOUT,
+    *DROPOUT,
     *_LOSS_SCALE,
     "train.fp8",
     "train.fp8_format",
@@ -78,9 +79,9 @@ def loss_scale_carries_over(config: Config, saved: SavedCheckpoint) -> bool:
 def resumed_schedule(config: Config, saved: SavedCheckpoint, course: Course) -> tuple[Config, Schedule]:
     """The schedule to go on with, and the config with the scheduler settings that won."""
     kept, winner = Schedule(**saved.description["schedule"]), config.checkpoint.scheduler
-    batch, changed = config.train.global_batch_size, _changed(config, saved, _SCHEDULER)
+    changed = _changed(config, saved, _SCHEDULER)
+    schedule = make_schedule(config.optimizer, BatchSizes.of(config.train), course.total_samples)
     if winner == "config":
-        schedule = make_schedule(config.optimizer, batch, course.total_samples)
         moved = [
             f"{name} from {was} to {getattr(schedule, name)}"
             for name, was in dataclasses.asdict(kept).items()
@@ -92,13 +93,14 @@ def resumed_schedule(config: Config, saved: SavedCheckpoint, course: Course) -> 
     if changed and winner == "checkpoint":
         logger.warning("The checkpoint's schedule wins, so these are ignored: %s.", _listing(config, saved, changed))
         config = config.override({key: saved.settings[key] for key in _SCHEDULER if key in saved.settings})
-    elif changed and make_schedule(config.optimizer, batch, course.total_samples) != kept:
+    elif changed and schedule != kept:
         raise UserError(
             f"The scheduler settings differ from those of {saved.path}: {_listing(config, saved, changed)}. Say which "
             "side wins, with --config.checkpoint.scheduler=config or --config.checkpoint.scheduler=checkpoint "
             "(in Megatron's flags, --override-lr-scheduler or --use-checkpoint-lr-scheduler)."
         )
-    if (course.total_samples, batch) != (saved.description["total_samples"], saved.settings["train.global_batch_size"]):
+    resized = _changed(config, saved, ["train.global_batch_size"])
+    if resized or course.total_samples != saved.description["total_samples"] or (schedule != kept and not changed):
         logger.info(
             "The schedule stays as the run first set it: warm-up over %d samples, and decay until sample %d; the run "
             "now ends at %d. To stretch the decay over the new length, add --config.checkpoint.scheduler=config.",

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxgpt.config import OptimizerConfig
+from jaxgpt.train.batch_sizes import BatchSizes
 
 # What is left of the way down to the minimum, at a share x of the decay.
 _SHAPES: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -56,12 +57,18 @@ class Schedule:
         return self.end_weight_decay + (self.start_weight_decay - self.end_weight_decay) * left
 
 
-def make_schedule(optimizer: OptimizerConfig, global_batch_size: int, total_samples: int) -> Schedule:
+def make_schedule(optimizer: OptimizerConfig, sizes: BatchSizes, total_samples: int) -> Schedule:
+    """A length in steps is the samples of those very steps, whose sizes a ramp-up may change."""
+
     def in_samples(steps: int | None, samples: int | None) -> int | None:
-        return samples if steps is None else steps * global_batch_size
+        return samples if steps is None else sizes.samples_in(steps)
 
     decay = in_samples(optimizer.decay_iters, optimizer.decay_samples) or total_samples
     warmup = in_samples(optimizer.warmup_iters, optimizer.warmup_samples) or (optimizer.warmup_fraction or 0) * decay
+    last_stretch = optimizer.wsd_decay_samples
+    if optimizer.wsd_decay_iters is not None:
+        end = sizes.steps_in(decay)
+        last_stretch = sizes.samples_in(end) - sizes.samples_in(end - optimizer.wsd_decay_iters)
     return Schedule(
         lr=optimizer.lr,
         min_lr=optimizer.min_lr,
@@ -69,7 +76,7 @@ def make_schedule(optimizer: OptimizerConfig, global_batch_size: int, total_samp
         warmup_samples=warmup,
         decay_style=optimizer.decay_style,
         decay_samples=decay,
-        wsd_decay_samples=in_samples(optimizer.wsd_decay_iters, optimizer.wsd_decay_samples),
+        wsd_decay_samples=last_stretch,
         wsd_decay_style=optimizer.wsd_decay_style,
         start_weight_decay=optimizer.start_weight_decay,
         end_weight_decay=optimizer.end_weight_decay,

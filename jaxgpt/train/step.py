@@ -26,13 +26,14 @@ from jaxgpt.parallel.stack import Tree
 from jaxgpt.parallel.strategy import Strategy, check_strategy
 from jaxgpt.runtime import compiler_options
 from jaxgpt.train.batch import Batch, BatchPlacer
+from jaxgpt.train.batch_sizes import BatchSizes
 from jaxgpt.train.gradients import Objective
 from jaxgpt.train.kernel_choice import checked_attention
 from jaxgpt.train.loss_scale import adjust_scale, current_scale
 from jaxgpt.train.optimizer import apply_gradients
 from jaxgpt.train.schedule import Schedule, make_schedule
 from jaxgpt.train.state import Counters, TrainState, initial_counters
-from jaxgpt.train.step_memory import is_tight, largest_peak
+from jaxgpt.train.step_memory import compiled_peak_bytes, is_tight, largest_peak, require_host_memory, shard_bytes
 
 
 class Trainer:
@@ -55,7 +56,7 @@ class Trainer:
             )
         self.config, self.strategy = config, strategy
         planned_samples = config.train.samples or (config.train.iters or 1) * batch_size
-        self.schedule = schedule or make_schedule(config.optimizer, batch_size, planned_samples)
+        self.schedule = schedule or make_schedule(config.optimizer, BatchSizes(batch_size), planned_samples)
         self.mesh = build_mesh(strategy, jax.devices() if devices is None else devices)
         self.device = self.mesh.devices.flat[0]
         self._capability = compute_capability(self.device)
@@ -125,6 +126,11 @@ class Trainer:
                 require_fp8_matmuls(compiled.as_text() or "")
             self._compiled_step = compiled
         return self._compiled_step
+
+    def require_memory(self, for_step: bool = False) -> None:
+        """Raise MemoryError if the state can't be made or, once it has been, if the step can't run."""
+        state = shard_bytes(self.abstract_state())
+        require_host_memory(compiled_peak_bytes(self.compile_step()) - state if for_step else state, self.mesh)
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
         """Consumes `state`, and on GPUs returns before they have finished."""

@@ -1,9 +1,13 @@
-"""The memory that a compiled step needs on a device, and what a GPU has for it."""
+"""The memory that a compiled step needs on a device, and what the device has for it."""
+
+import math
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from jaxgpt.hardware import GPUS, Gpu
+from jaxgpt.host_memory import spare_memory_bytes
 from jaxgpt.runtime import gpu_memory_fraction
 from jaxgpt.train.cluster import from_each, own_devices
 
@@ -17,6 +21,18 @@ def compiled_peak_bytes(compiled: jax.stages.Compiled) -> int:
     assert sizes is not None
     new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + new_outputs
+
+
+def shard_bytes(abstract: Any) -> int:
+    """What one device holds of a tree of arrays."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(abstract))
+
+
+def require_host_memory(each: int, mesh: Mesh) -> None:
+    """Of `each` more bytes a device. A GPU refuses too much at once; a CPU grants it, and later kills the process."""
+    needed = each * sum(device.platform == "cpu" for device in own_devices(mesh))
+    if needed > spare_memory_bytes():
+        raise MemoryError(f"allocating {needed} bytes")
 
 
 def pool_bytes(device: jax.Device) -> int | None:

@@ -8,14 +8,16 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import jax
 
 from jaxgpt.errors import UserError
 from jaxgpt.progress import advances
+from jaxgpt.terminal import printable
 from jaxgpt.train import cluster
 
 _TICK_SECONDS = 1.0
@@ -36,6 +38,8 @@ class Watchdog:
         self._activity = "starting"
         self._idle_seconds = 0.0
         self._shared, self._own_advances, self._all_advances = True, advances(), 0
+        self.on_failure: Callable[[str], None] = lambda cause: None
+        """Is told why, before the watchdog ends the process."""
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
@@ -103,10 +107,7 @@ class Watchdog:
     def _end_job(self, message: str, stalled: bool) -> NoReturn:
         self._report(message, stalled)
         if cluster.joined():
-            alarm = {"message": message, "stalled": stalled}
-            sender = threading.Thread(target=_raise_alarm, args=(alarm,), daemon=True)  # the coordinator may be stuck
-            sender.start()
-            sender.join(_ALARM_SECONDS)
+            _try_briefly(_raise_alarm, {"message": message, "stalled": stalled})
         _exit()
 
     def _report(self, message: str, stalled: bool) -> None:
@@ -115,6 +116,14 @@ class Watchdog:
             # The process to blame is the one that is somewhere other than the rest.
             _say(f"{_this_process()} is in '{self._activity}'. Its threads:")
             faulthandler.dump_traceback(file=2, all_threads=True)
+        _try_briefly(self.on_failure, message)
+
+
+def _try_briefly(action: Callable[[Any], None], argument: object) -> None:
+    """The disk or the coordinator may be what is stuck."""
+    thread = threading.Thread(target=action, args=(argument,), daemon=True)
+    thread.start()
+    thread.join(_ALARM_SECONDS)
 
 
 def _raise_alarm(alarm: dict[str, object]) -> None:
@@ -129,7 +138,7 @@ def _this_process() -> str:
 def _say(text: str) -> None:
     """Past sys.stderr, whose lock the stuck thread may hold."""
     with suppress(OSError):
-        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+        os.write(2, f"{printable(text)}\n".encode(errors="backslashreplace"))
 
 
 def _exit() -> NoReturn:

@@ -6,20 +6,22 @@ import json
 import logging
 import os
 import platform
-import shutil
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from jaxgpt.checkpoint_files import is_workdir
 from jaxgpt.config import Config
 from jaxgpt.config.load import WORKDIR_FORMAT
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.json_files import check_format, read_stored_object
+from jaxgpt.paths import remove, sync
 from jaxgpt.shared_files import wait_for
 from jaxgpt.train import cluster
+from jaxgpt.train.records import append_lines
 from jaxgpt.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -57,24 +59,27 @@ def describe(workdir: Path, config: Config, tokenizer: Tokenizer, facts: dict[st
         "format": WORKDIR_FORMAT,
         "name": config.name,
         **config.to_dict(),
-        "flags": sorted(config.flags),
+        "flags": sorted(config.chosen),
         "versions": library_versions(),
         **facts,
     }
-    draft = workdir / "config.json.partial"
+    file, draft = workdir / "config.json", workdir / "config.json.partial"
     draft.write_text(json.dumps(content, indent=2) + "\n")
-    draft.replace(workdir / "config.json")
+    sync(draft)
+    with suppress(FileNotFoundError, UserError):  # there is none yet, or it is torn
+        if (earlier := read_stored_object(file)) != json.loads(json.dumps(content)):
+            append_lines(workdir / "config.superseded.jsonl", json.dumps(earlier).encode())
+    draft.replace(file)
     folder, draft = workdir / "tokenizer", workdir / "tokenizer.partial"
-    shutil.rmtree(draft, ignore_errors=True)
+    remove(draft)
     draft.mkdir()
     tokenizer.save(draft)
-    if folder.exists():
-        shutil.rmtree(folder)
+    remove(folder)
     draft.rename(folder)
 
 
 def _refuse_foreign(workdir: Path) -> None:
-    """A run replaces config.json, metrics.jsonl, sample.txt and tokenizer/, so they must be a run's."""
+    """A run replaces config.json, metrics.jsonl, status.json, sample.txt and tokenizer/, so they must be a run's."""
     for path in (workdir, *workdir.parents):
         if path.exists() and not path.is_dir():
             raise UserError(f"The workdir {workdir} must be a folder, and {path} is a file. Give another.")
@@ -85,12 +90,12 @@ def _refuse_foreign(workdir: Path) -> None:
     try:
         content = read_stored_object(workdir / "config.json")
     except FileNotFoundError:
-        for name in ("tokenizer", "metrics.jsonl", "sample.txt"):
+        for name in ("tokenizer", "metrics.jsonl", "status.json", "sample.txt"):
             if (workdir / name).exists() and not (workdir / "lock").exists():
                 raise UserError(f"{workdir} has a {name} that a run would overwrite. Use another workdir.") from None
         return
     except UserError:
-        if (workdir / "lock").exists() and (workdir / "metrics.jsonl").exists():
+        if is_workdir(workdir):
             return  # a run's own, torn by a crash
         content = {}
     if not isinstance(content.get("format"), int):

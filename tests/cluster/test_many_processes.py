@@ -4,7 +4,7 @@ import pytest
 
 from tests.cluster.plans import SETTINGS, STEPS, assert_same_course, fault
 from tests.cluster.support import run
-from tests.job.runs import assert_same_state, saved, untimed
+from tests.job.runs import assert_same_state, saved, status, untimed
 
 pytestmark = pytest.mark.cluster
 
@@ -86,6 +86,8 @@ def test_a_stuck_rank_is_diagnosed_and_ends_the_job(two):
 
 def test_a_job_that_was_stuck_goes_on_from_its_last_checkpoint(two, runner, one_process):
     assert saved(two.folder / "stuck") == ["2", "4"]
+    ended, _, cause = status(two.folder / "stuck")
+    assert ended == "failed" and "no progress for 30 seconds" in cause
     assert_same_course(runner(two.folder / "stuck", **SETTINGS), one_process)
 
 

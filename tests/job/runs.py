@@ -1,5 +1,6 @@
 """Small runs through the command line, in this process. Runs with the same step share its compiled program."""
 
+import itertools
 import json
 import random
 import shutil
@@ -56,8 +57,12 @@ class Runner:
 
     def __call__(self, workdir, *words, hook=lambda kind, state: None, status=0, **settings):
         """Run `jaxgpt train`. Afterwards, `rows` holds the samples that it trained on."""
+        return self.again(workdir, *self.flags(**settings), *words, hook=hook, status=status)
+
+    def again(self, workdir, *words, hook=lambda kind, state: None, status=0):
+        """The same with none of the usual flags."""
         with self.sharing_trainers(hook):
-            assert main(["train", f"--workdir={workdir}", *self.flags(**settings), *words]) == status
+            assert main(["train", f"--workdir={workdir}", *words]) == status
         return Path(workdir)
 
     def flags(self, **settings):
@@ -115,4 +120,27 @@ def rewound(workdir, copy, step):
 
 
 def snapshot(workdir):
-    return {path: path.read_bytes() for path in workdir.rglob("*") if path.is_file() and path.name != "lock"}
+    """Every file but those that tell of the latest start, even of one that is refused."""
+    files = [path for path in workdir.rglob("*") if path.is_file() and path.name not in ("lock", "status.json")]
+    return {path: path.read_bytes() for path in files}
+
+
+def status(workdir):
+    content = json.loads((workdir / "status.json").read_text())
+    return content["status"], content["step"], content["cause"]
+
+
+def flip(file, position=None):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2 if position is None else position] ^= 1
+    file.write_bytes(content)
+
+
+def largest(folder):
+    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+
+
+def from_step(first, action):
+    """A hook that acts before each step from this one of the start on."""
+    steps = itertools.count(1)
+    return lambda kind, state: action(state) if kind == "step" and next(steps) >= first else None

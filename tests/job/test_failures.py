@@ -1,7 +1,6 @@
 """Kills, full disks, damaged files, second jobs and diverging runs."""
 
 import errno
-import itertools
 import json
 import os
 import re
@@ -20,27 +19,16 @@ from jaxgpt.checkpoint_files import DamagedCheckpoint, find_checkpoint, read_wei
 from jaxgpt.cli import main
 from jaxgpt.data.samples import Samples
 from jaxgpt.errors import UserError
-from tests.job.runs import assert_same_state, column, records, saved, snapshot, untimed
-
-
-def flip(file, position=None):
-    content = bytearray(file.read_bytes())
-    content[len(content) // 2 if position is None else position] ^= 1
-    file.write_bytes(content)
-
-
-def largest(folder):
-    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
-
-
-def from_step(first, action):
-    """A hook that acts before each step from this one of the start on."""
-    steps = itertools.count(1)
-    return lambda kind, state: action(state) if kind == "step" and next(steps) >= first else None
+from tests.job.runs import assert_same_state, column, flip, from_step, largest, records, saved, snapshot, untimed
 
 
 def poison(state):
     return state._replace(params=jax.tree.map(lambda weight: weight * np.nan, state.params))
+
+
+@pytest.fixture
+def failing_sync(monkeypatch):
+    return lambda fail: lambda state: monkeypatch.setattr("jaxgpt.train.checkpoint.sync", fail)
 
 
 def test_the_newest_the_initial_and_every_kth_are_kept(train, tmp_path):
@@ -54,7 +42,7 @@ def test_a_save_holds_its_own_step_while_training_goes_on(train, unbroken, tmp_p
 
 
 def test_what_a_kill_leaves_of_a_save_is_not_in_the_way(train, unbroken, halfway):
-    for name in ("15.partial", "15.partial.orbax-checkpoint-tmp", "3.deleting"):
+    for name in ("15.partial", "15.partial.orbax-checkpoint-tmp", "3.deleting", "trial", "trial.partial"):
         (halfway / "checkpoints" / name / "params").mkdir(parents=True)
     assert find_checkpoint(halfway).step == 10
     train(halfway, checkpoint__keep=1)
@@ -85,11 +73,12 @@ def test_a_full_disk_is_the_last_thing_that_the_process_reports(train, tmp_path)
     one_device = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     done = subprocess.run([*limited, *words], env=one_device, capture_output=True, text=True, check=False)
     assert done.returncode == 1
-    assert done.stderr.splitlines()[-1].startswith("jaxgpt: error: The checkpoint of step 1 could not be saved")
+    assert done.stderr.splitlines()[-1].startswith("jaxgpt: error: A trial checkpoint could not be saved")
+    assert "Compiling" not in done.stderr
     assert "Traceback" not in done.stderr
 
 
-def test_what_a_failed_save_writes_late_is_removed_too(train, halfway):
+def test_what_a_failed_save_writes_late_is_removed_too(train, halfway, failing_sync):
     late = halfway / "checkpoints" / "20.partial.orbax-checkpoint-tmp" / "params"
     straggler = threading.Timer(0.2, late.mkdir, kwargs={"parents": True})
 
@@ -97,16 +86,15 @@ def test_what_a_failed_save_writes_late_is_removed_too(train, halfway):
         straggler.start()
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with mock.patch("jaxgpt.train.checkpoint._sync", fail):
-        train(halfway, status=1, checkpoint__interval=0)
+    train(halfway, hook=from_step(1, failing_sync(fail)), status=1, checkpoint__interval=0)
     straggler.join()
     assert saved(halfway) == ["5", "10"]
 
 
-def test_nothing_is_deleted_until_the_newer_checkpoint_is_on_the_disk(train, halfway, capsys):
-    with mock.patch("jaxgpt.train.checkpoint._sync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
-        train(halfway, status=1, checkpoint__keep=1)
-    assert "No space left on device" in capsys.readouterr().err
+def test_nothing_is_deleted_until_the_newer_checkpoint_is_on_the_disk(train, halfway, capsys, failing_sync):
+    full = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    train(halfway, hook=from_step(1, failing_sync(full)), status=1, checkpoint__keep=1)
+    assert "step 15 could not be saved" in capsys.readouterr().err
     assert saved(halfway) == ["5", "10"]
 
 

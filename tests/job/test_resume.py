@@ -14,11 +14,7 @@ import pytest
 
 from jaxgpt.cli import main
 from jaxgpt.config import load_config
-from jaxgpt.data.tokenizer import load_tokenizer
-from jaxgpt.job.settings import config_for
 from jaxgpt.job.start import find_start, open_run_data
-from jaxgpt.plan.search.space import space_of
-from jaxgpt.train.workdir import describe
 from tests.job.runs import arrays, assert_same_state, column, corpus, records, rewound, saved, snapshot, untimed
 
 
@@ -42,20 +38,6 @@ def test_the_workdir_alone_resumes_with_its_own_settings(train, unbroken, tmp_pa
     assert "new run" not in capsys.readouterr().err
     assert untimed(tmp_path) == untimed(unbroken.workdir)
     assert_same_state(tmp_path, unbroken.workdir)
-
-
-def test_a_workdirs_own_config_keeps_its_flags_and_drops_what_was_for_one_start(halfway, tmp_path):
-    once = {"checkpoint.scheduler": "config", "data.allow_new_order": True, "train.exit_at_iter": 10}
-    once |= {"checkpoint.resume_from": str(halfway), "checkpoint.load_optimizer": False}
-    latest = load_config("tiny", once | {"parallel.strategy": "auto", "parallel.tensor": 1})
-    describe(halfway, latest, load_tokenizer("byte"), {})
-    config = config_for(halfway, halfway, {"train.samples": 99})
-    assert {key: config[key] for key in once} == {key: load_config("tiny")[key] for key in once}
-    assert (config.name, config.train.samples, config.train.iters) == ("tiny", 99, None)
-    assert space_of(config).tensor == (1,)
-    assert config_for(halfway, halfway, {"checkpoint.scheduler": "config"}).checkpoint.scheduler == "config"
-    assert "parallel.tensor" not in config_for(halfway, halfway, {"parallel.strategy": "plan.json"}).flags
-    assert config_for(tmp_path / "another", halfway, {}) == latest
 
 
 def test_a_workdir_as_the_config_needs_a_workdir(halfway, capsys):
@@ -263,9 +245,9 @@ def test_fine_tuning_may_lengthen_a_rope_context():
 
 
 def test_a_restart_keeps_its_own_optimizer(halfway):
-    config = load_config(halfway / "config.json", {"checkpoint.load_optimizer": False})
-    assert find_start(config, halfway).with_optimizer
-    assert not find_start(config.override({"checkpoint.resume_from": halfway}), halfway).with_optimizer
+    flags = {"checkpoint.load_optimizer": False}
+    assert find_start(load_config(halfway, flags), halfway).with_optimizer
+    assert not find_start(load_config(halfway, flags | {"checkpoint.resume_from": halfway}), halfway).with_optimizer
 
 
 def test_a_resumed_run_holds_no_more_memory_than_a_fresh_one(train, tmp_path):

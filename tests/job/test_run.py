@@ -194,9 +194,15 @@ def test_weights_and_biases_gets_one_run_across_restarts(train, unbroken, tmp_pa
         train(tmp_path / "run", log__wandb_project="cats", train__exit_at_iter=step)
     first, second = (call.kwargs for call in wandb.init.call_args_list)
     assert (first["project"], first["id"], first["config"]["model"]["hidden_size"]) == ("cats", second["id"], 32)
-    logged = [(call.kwargs["step"], call.args[0]["loss"]) for call in wandb.init().log.call_args_list]
+    logged = [(call.args[0]["step"], call.args[0]["loss"]) for call in wandb.init().log.call_args_list]
     assert logged == list(enumerate(column(unbroken.workdir, "loss")[:3], start=1))
     assert wandb.init().finish.call_count == 2
+    assert not any(call.kwargs for call in wandb.init().log.call_args_list), "W&B drops a step below its latest"
+    assert (first["name"], first["dir"]) == ("run", tmp_path / "run")
+    for name, value in {"NAME": "mine", "DIR": "/scratch", "RUN_ID": "abc"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    train(tmp_path / "run", log__wandb_project="cats", train__exit_at_iter=3)
+    assert [wandb.init.call_args.kwargs[key] for key in ("name", "dir", "id")] == ["mine", "/scratch", "abc"]
 
 
 def test_without_a_workdir_nothing_is_written(train, unbroken, tmp_path, monkeypatch):
@@ -243,7 +249,7 @@ def test_evaluation_can_be_turned_off(train, unbroken, tmp_path):
         ({"log__profile_steps": "5-2"}, "log.profile_steps='5-2' must be"),
         ({"log__tensorboard_dir": "gs://bucket"}, "log.tensorboard_dir must be a path on a local"),
         ({"train__iters": 10**13}, "more memory than this host has"),
-        ({"train__iters": 1e30}, "more steps than can be counted"),
+        ({"train__iters": 1e15}, "samples, and the limit is"),
         ({"train__skip_samples": "many"}, "train.skip_samples='many' must be"),
         ({"checkpoint__resume_from": "no/such/run"}, "neither a workdir nor a checkpoint"),
         ({"checkpoint__init_from": "/no/such/model"}, "/no/such/model"),
@@ -252,7 +258,7 @@ def test_evaluation_can_be_turned_off(train, unbroken, tmp_path):
 def test_mistakes_are_refused_before_any_training(train, tmp_path, capsys, settings, message):
     train(tmp_path, status=1, **settings)
     assert message in capsys.readouterr().err
-    assert [path.name for path in tmp_path.iterdir()] == ["lock"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["lock", "status.json"]
 
 
 def test_the_vocabulary_follows_the_tokenizer():
@@ -261,7 +267,7 @@ def test_the_vocabulary_follows_the_tokenizer():
     assert find_start(config, None).config.model.vocab_size == 301
 
 
-@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "sample.txt", "tokenizer"])
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "status.json", "sample.txt", "tokenizer"])
 def test_a_folder_of_something_else_is_not_overwritten(train, tmp_path, capsys, name):
     (tmp_path / name).write_text('{"model_type": "gpt2"}')
     train(tmp_path, status=1)
@@ -269,15 +275,23 @@ def test_a_folder_of_something_else_is_not_overwritten(train, tmp_path, capsys, 
     assert [path.read_text() for path in tmp_path.iterdir()] == ['{"model_type": "gpt2"}']
 
 
-@pytest.mark.parametrize(("backend", "copies"), [("cpu", 1), ("gpu", 2)])
-def test_on_a_gpu_the_copy_for_a_save_is_tried_before_the_first_step(train, tmp_path, capsys, backend, copies):
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_the_copy_for_a_save_is_tried_before_the_first_step(train, tmp_path, capsys, backend):
     with (
         mock.patch("jaxgpt.job.training.jax", mock.Mock(wraps=jax, default_backend=lambda: backend)),
         mock.patch.object(SpiedTrainer, "export_state", autospec=True, side_effect=SpiedTrainer.export_state) as export,
     ):
         train(tmp_path, train__exit_at_iter=1)
-    assert export.call_count == copies
+    assert export.call_count == 2
     assert ("of each host's memory" in capsys.readouterr().err) == (backend == "gpu")
+
+
+@pytest.mark.parametrize(("spare", "compiles"), [([10**6], False), ([10**9, 10**3], True)], ids=["state", "step"])
+def test_what_the_host_can_not_hold_is_refused_before_it_is_taken(train, tmp_path, capsys, spare, compiles):
+    with mock.patch("jaxgpt.train.step_memory.spare_memory_bytes", side_effect=spare):
+        train(tmp_path, status=1)
+    err = capsys.readouterr().err
+    assert "error: Out of memory" in err and ("Compiling" in err) == compiles and not train.rows
 
 
 def test_out_of_memory_says_what_to_change(train, tmp_path, capsys):

@@ -65,6 +65,11 @@ def test_epochs_count_whole_samples_of_the_training_split(tmp_path):
     assert course.notes() == ["The last 2 of 250 samples don't fill a batch, and are left out."]
 
 
+def test_a_ramp_up_of_any_length_is_counted_at_once():
+    course = Course(small_config(train__iters=10**12, train__rampup_batch_size=f"4 4 {4 * 10**11}"))
+    assert (course[10**11 - 1], course[10**11]) == ((4 * 10**11 - 4, 4), (4 * 10**11, 8))
+
+
 def test_counters_past_2_to_the_31_stay_right():
     course = Course(small_config(train__iters=2**40), Progress(2**33, 2**36 + 5, 2**36))
     assert course[-1] == (2**43 - 8, 8)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxgpt import host_memory
 from jaxgpt.array_store import ArrayWriter
 from jaxgpt.train import cluster, memory_use
 
@@ -45,6 +46,6 @@ def test_a_cgroups_limit_counts(line, files, tmp_path, monkeypatch):
     for name, text in {"own": line, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(memory_use, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory_use, "_CGROUPS", tmp_path)
-    assert memory_use.host_memory_bytes() == 1000
+    monkeypatch.setattr(host_memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
+    assert host_memory.host_memory_bytes() == 1000

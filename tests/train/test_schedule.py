@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from jaxgpt.config import load_config
+from jaxgpt.train.batch_sizes import BatchSizes
+from jaxgpt.train.course import Course, Progress
 from jaxgpt.train.schedule import Schedule, make_schedule
+from tests.support import small_config
 
 CLOCK = np.arange(50)
 
@@ -74,10 +77,21 @@ def test_random_schedules_against_megatron_core():
 def test_lengths_become_samples():
     def lengths(**flags):
         config = load_config("tiny", {f"optimizer.{key}": value for key, value in flags.items()})
-        schedule = make_schedule(config.optimizer, global_batch_size=8, total_samples=800)
+        schedule = make_schedule(config.optimizer, sizes=BatchSizes(8), total_samples=800)
         return schedule.warmup_samples, schedule.decay_samples, schedule.wsd_decay_samples
 
     assert lengths(warmup_iters=3) == (24, 800, None)
     assert lengths(warmup_iters=0) == (0, 800, None)
     assert lengths(warmup_fraction=0.1, decay_iters=50, wsd_decay_iters=5) == (40, 400, 40)
     assert lengths(warmup_samples=7, decay_samples=2**33) == (7, 2**33, None)
+
+
+@pytest.mark.parametrize("trained", [0, 14])
+def test_under_a_ramp_up_lengths_in_steps_take_those_steps(trained):
+    lengths = {"optimizer__warmup_iters": 5, "optimizer__decay_iters": 16, "optimizer__wsd_decay_iters": 6}
+    config = small_config(train__iters=30, train__rampup_batch_size="2 2 60", optimizer__decay_style="WSD", **lengths)
+    course = Course(config, Progress(0, trained, trained))
+    schedule = make_schedule(config.optimizer, course.sizes, course.total_samples)
+    rates = np.array([schedule.learning_rate(before - trained) for before, _ in course])
+    assert np.flatnonzero(np.isclose(rates, config.optimizer.lr)).tolist() == list(range(5, 11))
+    assert np.flatnonzero(np.isclose(rates, config.optimizer.min_lr)).tolist() == list(range(16, 30))

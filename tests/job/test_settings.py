@@ -1,0 +1,79 @@
+"""Which of a run's settings hold for a later start, and for a branch."""
+
+import json
+import shutil
+from unittest import mock
+
+import pytest
+
+from jaxgpt import default_config
+from jaxgpt.config import load_config
+from jaxgpt.data.tokenizer import load_tokenizer
+from jaxgpt.job.settings import config_for
+from jaxgpt.job.start import find_start
+from jaxgpt.plan.search.space import space_of
+from jaxgpt.train.workdir import describe
+from tests.job.runs import column, corpus, flip, largest
+
+ONE_START = {
+    "checkpoint.scheduler": "config",
+    "checkpoint.resume_from": "parent",
+    "checkpoint.load_optimizer": False,
+    "data.allow_new_order": True,
+    "train.exit_at_iter": 10,
+}
+
+
+def test_a_workdirs_own_config_keeps_its_flags(halfway):
+    latest = load_config("tiny", {"parallel.strategy": "auto", "parallel.tensor": 1})
+    describe(halfway, latest, load_tokenizer("byte"), {})
+    config = config_for(halfway, halfway, {"train.samples": 99})
+    assert (config.name, config.train.samples, config.train.iters) == ("tiny", 99, None)
+    assert space_of(config).tensor == (1,)
+    assert "parallel.tensor" not in config_for(halfway, halfway, {"parallel.strategy": "plan.json"}).chosen
+
+
+def test_a_branch_takes_only_the_one_start_keys_that_it_is_given(halfway, tmp_path, caplog):
+    describe(halfway, load_config("tiny", ONE_START), load_tokenizer("byte"), {})
+    with caplog.at_level("INFO"):
+        assert config_for(tmp_path / "branch", halfway, {}) == load_config("tiny")
+    assert all(key in caplog.text for key in ONE_START)
+    assert config_for(tmp_path / "branch", halfway, ONE_START) == load_config("tiny", ONE_START)
+    copy = shutil.copy(halfway / "config.json", tmp_path / "mine.json")
+    assert config_for(tmp_path / "branch", copy, {}).chosen == set(ONE_START)
+
+
+def test_a_departure_holds_until_a_whole_checkpoint_has_recorded_it(train, halfway, tmp_path):
+    def in_force():
+        config = find_start(config_for(halfway, halfway, {}), halfway).config
+        return config.checkpoint.scheduler, config.data.allow_new_order, config.train.exit_at_iter
+
+    changes = {"train__iters": 40, "train__eval_iters": 0, "data__path": corpus(tmp_path / "new.txt", seed=1)}
+    train(halfway, checkpoint__scheduler="config", data__allow_new_order=True, train__exit_at_iter=13, **changes)
+    rates, losses = column(halfway, "lr"), column(halfway, "loss")
+    assert in_force() == ("check", False, None)
+    flip(largest(halfway / "checkpoints" / "13"))  # as good as a crash before the save
+    assert in_force() == ("config", True, 13)
+    train.again(halfway)
+    assert (len(train.rows), column(halfway, "lr"), column(halfway, "loss")) == (24, rates, losses)
+
+
+def test_a_file_sets_the_context_of_a_model_as_flags_do(tmp_path):
+    stored = mock.Mock(config=load_config("llama_7b", {"model.rotary_base": 5e5}).model)
+    settings = {"model": {"seq_length": 8192, "rotary_base": 10000.0}, "checkpoint": {"init_from": "llama"}}
+    (tmp_path / "mine.json").write_text(json.dumps(settings))
+    edited = default_config("tiny")
+    edited.update(settings)
+    for source in (edited, tmp_path / "mine.json"):
+        with (
+            mock.patch("jaxgpt.compat.models.open_model", return_value=stored),
+            mock.patch("jaxgpt.job.vocabulary.from_model", lambda config, *rest: (config, None)),
+        ):
+            model = find_start(load_config(source), None).config.model
+        assert (model.seq_length, model.rotary_base, model.num_layers) == (8192, 10000, 32)
+
+
+@pytest.mark.parametrize("own_rate", [{}, {"optimizer__lr": 2e-3}])
+def test_fine_tuning_at_a_presets_rate_is_warned_of(train, unbroken, tmp_path, capsys, own_rate):
+    train(tmp_path, checkpoint__init_from=unbroken.workdir, train__exit_at_iter=1, checkpoint__save=False, **own_rate)
+    assert ("0.002, comes from the config tiny" in capsys.readouterr().err) == (not own_rate)
