@@ -4,11 +4,9 @@ What is cached is used without asking the hub: nothing can change under a run, a
 """
 
 import contextlib
-import errno
 import functools
 import logging
 import re
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +26,7 @@ class HubError(Exception):
 
 
 class HubOutOfReachError(HubError):
-    """Offline mode is on, or this machine has no network."""
+    """Offline mode is on, or this machine can't connect to the hub."""
 
 
 def is_hub_name(name: str) -> bool:
@@ -193,7 +191,8 @@ class _Snapshot:
         from huggingface_hub import constants, errors
 
         if cause := next(filter(_is_offline, _causes(error)), None):
-            why = "HF_HUB_OFFLINE is set" if isinstance(cause, errors.OfflineModeIsEnabled) else "there is no network"
+            is_asked = isinstance(cause, errors.OfflineModeIsEnabled)
+            why = "HF_HUB_OFFLINE is set" if is_asked else f"{constants.ENDPOINT} is out of reach, {cause}"
             others = sorted({path.name for path in self._folder.glob("snapshots/*")} - {self.commit})
             return HubOutOfReachError(
                 f"it is not cached, and {why}: fill the cache with {self._update} where the hub is in reach"
@@ -258,11 +257,8 @@ def _says_no_file(error: Exception) -> bool:
 
 
 def _is_offline(cause: BaseException) -> bool:
-    """A refused connection or a timeout is not among these: there is a network, and the hub may be back soon."""
-    from huggingface_hub import errors
-
-    no_route = isinstance(cause, OSError) and cause.errno in (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
-    return no_route or isinstance(cause, errors.OfflineModeIsEnabled | socket.gaierror)
+    """No connection was made. These are known by name, since the library has changed its HTTP client."""
+    return type(cause).__name__ in ("OfflineModeIsEnabled", "ConnectError", "ConnectTimeout")
 
 
 def _refusal(response: Any) -> str:

@@ -245,14 +245,16 @@ def test_only_a_404_means_absent(hub, status, code, cause):
 
 
 @pytest.mark.parametrize("error", [ConnectionRefusedError(errno.ECONNREFUSED, "refused"), TimeoutError("timed out")])
-def test_a_hub_that_is_down_is_an_error(hub, monkeypatch, error):
+def test_behind_a_firewall_a_machine_is_offline(hub, monkeypatch, caplog, error):
     def fail(*_, **__):
         raise error
 
     fetch("config.json")
     monkeypatch.setattr(socket, "create_connection", fail)
-    with pytest.raises(HubError, match=f"{error.args[-1]}.*HF_HUB_OFFLINE=1"):
-        find_on_hub(NAME, "generation_config.json")
+    with pytest.raises(HubError, match=f"not cached.*{error.args[-1]}"):
+        find_on_hub(NAME, INDEX, required=True)
+    assert find_on_hub(NAME, "generation_config.json") is None
+    assert "can't tell whether" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,9 @@ class DataConfig:
         "If the training data, its weights, the seed or the sequence length differ from the checkpoint's, "
         "start a new sample order at that step. Otherwise that is an error.",
     )
-    num_workers: int = setting(2, "Threads that read batches ahead. 0 reads in the training thread.", least=0)
+    num_workers: int = setting(
+        2, "Threads that read batches ahead. 0 reads in the training thread.", least=0, most=1024
+    )
     eod_mask_loss: bool = setting(False, "No loss where the input is the end-of-document token.")
     reset_attention_mask: bool = setting(False, "Tokens attend only within their own document.")
     reset_position_ids: bool = setting(False, "Positions start again with each document.")

@@ -13,12 +13,12 @@ _INHERITED, _ASSIGNED = "_jaxgpt_preset", "_jaxgpt_assigned"
 class _Remembering(ConfigDict):
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        vars(self).setdefault(_ASSIGNED, set()).add(key)
+        self.__dict__.setdefault(_ASSIGNED, set()).add(key)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """So that a deep copy remembers too."""
         super().__setstate__(state)
-        vars(self).update({name: state[name] for name in (_INHERITED, _ASSIGNED) if name in state})
+        self.__dict__.update({name: state[name] for name in (_INHERITED, _ASSIGNED) if name in state})
 
 
 def editable(inherited: Mapping[str, Any]) -> ConfigDict:
@@ -31,7 +31,7 @@ def editable(inherited: Mapping[str, Any]) -> ConfigDict:
         value = inherited.get(key, setting.default)
         config[group][name] = config_dict.placeholder(setting.kind) if value is None else value
         vars(config[group])[_ASSIGNED].clear()
-    vars(config)[_INHERITED] = dict(inherited)
+    config.__dict__[_INHERITED] = dict(inherited)
     return config.lock()
 
 

@@ -24,7 +24,7 @@ WORKDIR_FORMAT = 1
 _FOLLOWERS = {
     "train.micro_batch_size": ("train.accumulation_steps",),
     "model.ffn_hidden_size": ("model.hidden_size", "model.activation"),
-    "model.vocab_size": ("data.tokenizer", "data.tokenizer_type"),
+    **dict.fromkeys(("model.vocab_size", "data.eod_id", "data.prepend_bos"), ("data.tokenizer", "data.tokenizer_type")),
 }
 # A run from before `train.fp8` recorded these defaults, which are now left to the trainer.
 _FIRST_DEFAULTS = {"compiler.unroll_layers": False, "compiler.packed_documents": 32}

@@ -157,7 +157,7 @@ def _from_hub(name: str, file: str) -> Path | None:
     except HubError as error:
         raise UserError(
             f"The tokenizer {name!r} is not a file or folder here, and its {file} could not be fetched from the "
-            f"Hugging Face hub ({error}). Check the name and the network, or give a local folder."
+            f"Hugging Face hub ({error})."
         ) from error
 
 

@@ -56,10 +56,10 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
             stack.enter_context(claim(workdir))
         status = stack.enter_context(Status(workdir))
         watchdog.on_failure = status.fail
-        watchdog.progress("checking the checkpoint", shared=True)
+        watchdog.progress("checking the checkpoint")
         start = find_start(config, workdir)
         config, strategy = choose_strategy(start.config)
-        watchdog.progress("preparing the data", shared=True)
+        watchdog.progress("preparing the data")
         course, data = start.open_data(config)
         config, schedule = _choose_schedule(config, start, course)
         progress = start.progress()
@@ -91,7 +91,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         start = dataclasses.replace(start, weights=None)  # lets the run that they came from prune them
         if goes_on:
             if checkpoints is not None:
-                watchdog.progress("trying a save", shared=True)
+                watchdog.progress("trying a save")
                 _try_saving(checkpoints, trainer, state)
             watchdog.progress("compiling the step")
             with stopwatch.charging("compile"):

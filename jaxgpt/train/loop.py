@@ -163,7 +163,7 @@ class Loop:
 
     def _finish_saving(self) -> None:
         if self.checkpoints is not None:
-            self.watchdog.progress(f"waiting for the checkpoint of step {self.checkpoints.newest_step}", shared=True)
+            self.watchdog.progress(f"waiting for the checkpoint of step {self.checkpoints.newest_step}")
             with self.stopwatch.charging("checkpoint"):
                 self.checkpoints.wait()
 

@@ -30,14 +30,15 @@ class Status:
 
     def fail(self, cause: str) -> None:
         self.write("failed", cause.removesuffix(": "))
+        self._workdir = None  # what goes wrong next only follows from this
 
     def write(self, status: str, cause: str | None = None) -> None:
         """Never raises: a report on a run must not end it, or hide why it ended."""
-        if self._workdir is None:
+        if (workdir := self._workdir) is None:
             return
         saved = None
         with suppress(OSError):
-            saved = max(saved_steps(self._workdir / "checkpoints"), default=None)
+            saved = max(saved_steps(workdir / "checkpoints"), default=None)
         content: dict[str, Any] = {
             "format": WORKDIR_FORMAT,
             "status": status,
@@ -48,7 +49,7 @@ class Status:
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         }
         text = json.dumps(content, indent=2) + "\n"
-        file, draft = self._workdir / "status.json", self._workdir / "status.json.partial"
+        file, draft = workdir / "status.json", workdir / "status.json.partial"
         try:
             draft.write_text(text)
             draft.replace(file)

@@ -24,6 +24,7 @@ _TICK_SECONDS = 1.0
 _LINGER_SECONDS = 3 * _TICK_SECONDS  # the first exit takes the rest down, so let them all report before it
 _FAIL_TOGETHER_SECONDS = 10.0
 _ALARM_SECONDS = 10.0
+_QUIET_SECONDS = 30.0  # a job that makes progress need not ask the coordinator about it
 
 
 class Watchdog:
@@ -37,15 +38,15 @@ class Watchdog:
         self._timeout = timeout_seconds
         self._activity = "starting"
         self._idle_seconds = 0.0
-        self._shared, self._own_advances, self._all_advances = True, advances(), 0
+        self._own_advances, self._all_advances = advances(), 0
         self.on_failure: Callable[[str], None] = lambda cause: None
         """Is told why, before the watchdog ends the process."""
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
-    def progress(self, activity: str, shared: bool = False) -> None:
-        """Say what starts now, and restart the clock. If it is `shared`, one process may do it while the rest wait."""
-        self._activity, self._shared, self._idle_seconds = activity, shared, 0.0
+    def progress(self, activity: str) -> None:
+        """Say what starts now, and restart the clock."""
+        self._activity, self._idle_seconds = activity, 0.0
 
     def __enter__(self) -> Self:
         if not faulthandler.is_enabled():
@@ -86,12 +87,14 @@ class Watchdog:
                 self._heed_alarms()
 
     def _has_advanced(self) -> bool:
+        """In any process, since one may build an index or read a checkpoint while the rest wait for it."""
         before, own = (self._own_advances, self._all_advances), advances()
-        if self._shared and cluster.joined():
+        if cluster.joined():
             with suppress(jax.errors.JaxRuntimeError):
                 if own != self._own_advances:
                     cluster.post("advances", own)
-                self._all_advances = sum(cluster.posted("advances").values())
+                if self._idle_seconds > min(_QUIET_SECONDS, self._timeout / 4):
+                    self._all_advances = sum(cluster.posted("advances").values())
         self._own_advances = own
         return (own, self._all_advances) != before
 

@@ -55,7 +55,7 @@ def one_process(runner, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def new_plan(runner, tmp_path_factory):
-    return lambda: Plan(tmp_path_factory.mktemp("job"), runner)
+    return lambda: Plan(tmp_path_factory.mktemp("job[1]"), runner)
 
 
 def find_tool(name):

@@ -60,7 +60,7 @@ from jaxgpt.train.watchdog import Watchdog
 
 cluster.join(60)
 with Watchdog(3) as watchdog:
-    watchdog.progress("preparing the data", shared=True)
+    watchdog.progress("preparing the data")
     with show_progress(None, "MB") as advance:
         for _ in range(60 * cluster.rank()):
             advance(1)

@@ -165,6 +165,13 @@ def test_a_tensor_that_the_index_leaves_out_is_found_and_reported(folder, tmp_pa
     assert "1 tensor, such as transformer.wpe.weight in a.safetensors" in caplog.text
 
 
+def test_a_stray_tensor_that_the_index_leaves_out_does_not_count(folder, tmp_path):
+    tensors = random_tensors("gpt2")
+    strays = {"lm_head.weight": np.zeros((VOCABULARY, 32), np.float32), "v_head.weight": np.zeros(3)}
+    model = open_model(write_shards(tmp_path, {"a": tensors | strays}, dict.fromkeys(tensors, "a")))
+    assert_same_weights(model.weights(), open_model(folder("gpt2")).weights())
+
+
 def test_damaged_folders_are_refused(tmp_path):
     def refused(cause):
         with pytest.raises(UserError, match=cause):

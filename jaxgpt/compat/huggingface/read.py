@@ -95,6 +95,8 @@ class HuggingFaceModel(StoredModel):
         names = [self._as_stored(name) for name in (self._embedding, self._family.head)]
         if not self.config.tie_embeddings or not all(self._tensors.types.get(name) in PRECISIONS for name in names):
             return
+        if names[1] in self._tensors.unlisted:
+            return
         if not np.array_equal(self._tensors.read(names[0]), self._tensors.read(names[1])):
             logger.warning("%s says tie_word_embeddings, but %s and %s differ, so both are used.", self.name, *names)
             self.config = dataclasses.replace(self.config, tie_embeddings=False)
@@ -112,7 +114,7 @@ class HuggingFaceModel(StoredModel):
                         raise UserError(f"In {self.name}, {name} is {tensors.types[name]}, not fp32, bf16 or fp16.")
                     if tensors.shapes[name] != shape:
                         raise UserError(f"In {self.name}, {name} is {tensors.shapes[name]}, not {shape}. {advice}")
-        unused = set(tensors.shapes) - expected - {self._as_stored(self._family.head)}
+        unused = set(tensors.shapes) - tensors.unlisted - expected - {self._as_stored(self._family.head)}
         if unused := {name for name in unused if not _BUFFERS.fullmatch(name)}:
             raise UserError(f"{self.name} has a tensor {min(unused)}, which its settings have no place for. {advice}")
         if len(types := {tensors.types[name] for name in expected}) == 1:

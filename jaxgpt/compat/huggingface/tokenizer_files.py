@@ -35,7 +35,7 @@ def tokenizer_files(tokenizer: Tokenizer, start_tokens: Sequence[int], context: 
         settings["eos_token"] = backend.id_to_token(tokenizer.eod)
     if start_tokens and start_tokens[0] in special and "cls_token" not in settings:
         settings.setdefault("bos_token", backend.id_to_token(start_tokens[0]))
-    files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2) + "\n"}
+    files = {"tokenizer.json": _oldest_form(backend), "tokenizer_config.json": json.dumps(settings, indent=2) + "\n"}
     return tokenizer.files() | {name: content.encode() for name, content in files.items()}
 
 
@@ -50,6 +50,15 @@ def special_token_ids(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
 def needs_description(tokenizer: Tokenizer) -> bool:
     """Whether transformers' files can't say all: that it reads only ids, or that an ordinary token ends a document."""
     return tokenizer.kind == "null" or tokenizer.eod not in {None, *special_ids(tokenizer.backend)}
+
+
+def _oldest_form(backend: tokenizers.Tokenizer) -> str:
+    """Before 4.45, transformers reads a merge only as one text, which can't be if a piece holds a space."""
+    definition = json.loads(backend.to_str())
+    merges = [" ".join(pair) for pair in definition["model"].get("merges", ())]
+    if merges and all(merge.count(" ") == 1 and not merge.startswith("#version") for merge in merges):
+        definition["model"]["merges"] = merges
+    return json.dumps(definition, ensure_ascii=False)
 
 
 def _compare(tokenizer: Tokenizer, backend: tokenizers.Tokenizer) -> None:
