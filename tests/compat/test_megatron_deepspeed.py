@@ -89,6 +89,7 @@ def test_deepspeeds_file_wins_and_says_so(tmp_path, content, line, expected, ove
 
 def test_deepspeed_keys_with_no_effect_are_listed(tmp_path):
     content = {"prescale_gradients": True, "zero_optimization": {"overlap_comm": True}, "amp": {"enabled": False}}
+    content["data_efficiency"] = {"enabled": True, "seed": 1, "data_sampling": {"enabled": False}}
     content["compression_training"] = {"row_pruning": {"shared_parameters": {"enabled": False}, "different_groups": {}}}
     listing = deepspeed_job(tmp_path, content | {"fp16": {"consecutive_hysteresis": False}}).notes[1]
     names = ("prescale_gradients", "zero_optimization.overlap_comm", "amp", "fp16.consecutive_hysteresis")

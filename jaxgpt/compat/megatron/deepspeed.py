@@ -80,6 +80,8 @@ _REASONS = {name: reason for reason, names in NO_EFFECT.items() for name in name
 _FEATURES = {name: feature for feature, names in MISSING.items() for name in names.split()}
 _SECTIONS = ("zero_optimization", "fp16", "bf16")
 _OPTIMIZER_SECTIONS = {"optimizer": apply_optimizer, "scheduler": apply_scheduler}
+# Where the methods of `compression_training` and `data_efficiency` are turned on.
+_INNER_SWITCHES = ("shared_parameters", "data_routing", "data_sampling")
 _DYNAMIC_SCALE = {
     "fp16.loss_scale": None,
     "fp16.initial_scale_power": 2.0**16,
@@ -147,10 +149,10 @@ def _is_off(given: Any) -> bool:
     """False or null; or a section that is not enabled, or has only such sections."""
     if not isinstance(given, dict):
         return given is False or given is None
-    if "enabled" in given:
-        return given["enabled"] is False
-    if "shared_parameters" in given:  # where a method of compression has its switch
-        return _is_off(given["shared_parameters"])
+    if given.get("enabled") is False:
+        return True
+    if switches := [given[name] for name in _INNER_SWITCHES if name in given]:
+        return all(map(_is_off, switches))
     return all(isinstance(part, dict) and _is_off(part) for part in given.values())
 
 

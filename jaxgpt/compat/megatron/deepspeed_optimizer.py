@@ -69,24 +69,24 @@ def apply_scheduler(draft: Draft, section: Any, path: str) -> None:
     if kind not in SCHEDULERS:
         raise UserError(refusal(f"scheduler.type {kind!r}", f"a schedule other than {', '.join(SCHEDULERS)}"))
     style, defaults = SCHEDULERS[kind]
-    params = defaults | stated
+    params, source = defaults | stated, f"The scheduler in {path}"
     with naming("scheduler.params"):
         check_keys(stated, ["total_num_steps"] * (style != "constant"), defaults)
         Setting("last_batch_iteration", int, -1, "", choices=(-1,)).parse(params["last_batch_iteration"])
         shape = Setting("warmup_type", str, "", "", choices=("linear", "log")).parse(params["warmup_type"])
-        draft.overrule("optimizer.decay_style", style, path)
-        _state(draft, "optimizer.warmup_iters", "warmup_num_steps", params["warmup_num_steps"], path)
-        _state(draft, "optimizer.decay_iters", "total_num_steps", params.get("total_num_steps", "auto"), path)
-        _state(draft, "optimizer.lr", "warmup_max_lr", params.get("warmup_max_lr", "auto"), path)
+        draft.overrule("optimizer.decay_style", style, source)
+        _state(draft, "optimizer.warmup_iters", "warmup_num_steps", params["warmup_num_steps"], source)
+        _state(draft, "optimizer.decay_iters", "total_num_steps", params.get("total_num_steps", "auto"), source)
+        _state(draft, "optimizer.lr", "warmup_max_lr", params.get("warmup_max_lr", "auto"), source)
         if style == "cosine":
             for key, name in (("optimizer.warmup_init_lr", "warmup_min_ratio"), ("optimizer.min_lr", "cos_min_ratio")):
                 if params[name] != "auto":
                     ratio = Setting(name, float, 0, "", least=0, most=1).parse(params[name])
-                    draft.overrule(key, ratio * draft["optimizer.lr"], path)
+                    draft.overrule(key, ratio * draft["optimizer.lr"], source)
         else:
-            _state(draft, "optimizer.warmup_init_lr", "warmup_min_lr", params["warmup_min_lr"], path)
+            _state(draft, "optimizer.warmup_init_lr", "warmup_min_lr", params["warmup_min_lr"], source)
         if style == "linear":  # it falls to where it began
-            _state(draft, "optimizer.min_lr", "warmup_min_lr", params["warmup_min_lr"], path)
+            _state(draft, "optimizer.min_lr", "warmup_min_lr", params["warmup_min_lr"], source)
         elif style == "constant":
             draft.drop("optimizer.min_lr", f"the rate of {kind} does not fall")
     # Over DeepSpeed's least of two steps, the two shapes are as good as one.
@@ -106,6 +106,6 @@ def _typed(name: str, section: Any, others: Collection[str] = ()) -> tuple[str, 
     return str(section["type"]), section.get("params", {})
 
 
-def _state(draft: Draft, key: str, name: str, given: Any, path: str) -> None:
+def _state(draft: Draft, key: str, name: str, given: Any, source: str) -> None:
     if given != "auto":  # which leaves it to the flags
-        draft.overrule(key, parse_as(key, name, given), path)
+        draft.overrule(key, parse_as(key, name, given), source)

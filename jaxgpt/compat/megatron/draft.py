@@ -84,7 +84,7 @@ class Draft:
             self.warnings.append(f"{source} wins over {self.sources[key]}: {key} is {shown}, not {self.values[key]}.")
         rivals = [other for keys in ALTERNATIVES if key in keys for other in keys if other != key]
         for other in rivals:
-            self.drop(other, f"{source} wins over them")
+            self.drop(other, f"{key} is set in their place")
         self.values[key], self.sources[key] = value, source
 
     def is_native(self, key: str) -> bool:
