@@ -16,9 +16,9 @@ import jax
 import numpy as np
 
 from jaxgpt.cli.arguments import Parser, add_config_arguments, config_from
+from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.parallel.strategy import strategy_from_config
 from jaxgpt.runtime import configure
-from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.train.checkpoint import CheckpointWriter
 from jaxgpt.train.step import Trainer
 

@@ -1,5 +1,6 @@
 """The public Python API. Later releases keep these names and signatures; every other module may change."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,8 @@ from jaxgpt.paths import local_path
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,8 @@ def train_model(
     """As `jaxgpt train`: a preset, file, workdir or ConfigDict, with settings like {"train.iters": 10} over it."""
     source = Path(config) if isinstance(config, os.PathLike) else config
     folder = local_path(workdir, "The workdir")
-    run_job(config_for(folder, source, settings or {}), folder)
+    if status := run_job(config_for(folder, source, settings or {}), folder):
+        logger.warning("train.early_exit_status=%d is for the command line. Here, read status.json.", status)
 
 
 def _listed(texts: Sequence[str], name: str) -> list[str]:

@@ -1,5 +1,6 @@
 """What every command shares: how it ends, and where it refuses to write."""
 
+import io
 import os
 import subprocess
 import sys
@@ -82,3 +83,12 @@ def test_a_result_that_cannot_be_written_is_an_error():
 def test_a_flag_of_another_action_is_not_suggested_for_itself(capsys):
     assert main(["bench", "train", "--target=h100"]) == 1
     assert "--target belongs to another" in capsys.readouterr().err
+
+
+def test_a_files_name_reaches_no_stream_with_its_escape_codes(tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "\x1b[2Jcafé.txt").write_text("some text")
+    monkeypatch.setattr(sys, "stdout", ascii_only := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["preprocess", f"--input={text}", f"--output-prefix={text}", "--tokenizer=byte"]) == 0
+    assert b"[2Jcaf\\xe9" in ascii_only.buffer.getvalue() and b"\x1b" not in ascii_only.buffer.getvalue()
+    assert main(["data", "info", f"{text}.missing"]) == 1
+    assert "\N{REPLACEMENT CHARACTER}[2Jcafé" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from jaxgpt.cli.arguments import add_config_arguments, config_from
 from jaxgpt.errors import UserError
 from jaxgpt.paths import local_path
-from jaxgpt.terminal import printable
+from jaxgpt.terminal import encodable, printable, show
 
 if TYPE_CHECKING:
     from jaxgpt.data.run_data import RunData
@@ -62,7 +62,7 @@ def _describe(args: argparse.Namespace) -> None:
     else:
         prefix = as_prefix(local_path(args.output_prefix, "--output-prefix"))
         dataset = merge_datasets(_datasets_named([*args.prefixes, *args.input]), prefix)
-    print(json.dumps(summarise(dataset)) if args.json else as_text(summarise(dataset)))
+    show(json.dumps(summarise(dataset)) if args.json else as_text(summarise(dataset)))
 
 
 def _datasets_named(words: list[str]) -> list[str]:
@@ -107,7 +107,7 @@ def _print_samples(args: argparse.Namespace) -> None:
     for start in range(args.start, stop, _SAMPLES_AT_ONCE):
         for number, ids in enumerate(samples.read(np.arange(start, min(start + _SAMPLES_AT_ONCE, stop))), start):
             if args.decode:
-                print(f"--- sample {number} ---\n{_printable(data.tokenizer.decode(ids))}")
+                print(encodable(f"--- sample {number} ---\n{_printable(data.tokenizer.decode(ids))}"))
             else:
                 print(json.dumps(ids.tolist()))
 

@@ -7,6 +7,7 @@ from typing import Any
 from jaxgpt.cli.model_arguments import add_running_model, model_from, running
 from jaxgpt.errors import UserError
 from jaxgpt.progress import show_progress
+from jaxgpt.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.data.strip("./"):
         raise UserError(f"--data must name a file, not {args.data!r}.")
     result, line = _lambada(args) if args.task == "lambada" else _perplexity(args)
-    print(json.dumps(result) if args.json else line.format(**result))
+    show(json.dumps(result) if args.json else line.format(**result))
 
 
 def _lambada(args: argparse.Namespace) -> tuple[dict[str, Any], str]:

@@ -10,6 +10,7 @@ from jaxgpt.cli.numbers import writable
 from jaxgpt.hardware import GPUS
 from jaxgpt.job.strategy import choose_strategy
 from jaxgpt.plan.without_data import choose_target, settle_shape
+from jaxgpt.terminal import show
 
 logger = logging.getLogger(__name__)
 
@@ -39,4 +40,4 @@ def run(args: argparse.Namespace) -> None:
     step = inspect_step(config, strategy, target)
     if listing:
         listing.write_text(step.text, encoding="utf-8")
-    print(json.dumps(as_json(step)) if args.json else as_text(step))
+    show(json.dumps(as_json(step)) if args.json else as_text(step))

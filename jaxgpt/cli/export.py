@@ -6,6 +6,7 @@ import json
 from jaxgpt.cli.model_arguments import PRECISIONS, add_model, model_from
 from jaxgpt.errors import UserError
 from jaxgpt.paths import local_path
+from jaxgpt.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,4 +24,4 @@ def run(args: argparse.Namespace) -> None:
     output = local_path(args.output, "--output")
     result = export_model(model_from(args), output, args.precision, args.shard_gb * 2**30)
     line = "Wrote {output}: {architecture}, {parameters:,} parameters in {precision}."
-    print(json.dumps(result) if args.json else line.format(**result))
+    show(json.dumps(result) if args.json else line.format(**result))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jaxgpt.cli.model_arguments import add_running_model, model_from, running
 from jaxgpt.errors import UserError
-from jaxgpt.terminal import printable
+from jaxgpt.terminal import encodable, printable
 
 _MOST_PROMPTS = 1 << 20
 _MOST_CHARACTERS = 1 << 26
@@ -102,5 +102,4 @@ class _Printer:
             return
         if sys.stdout.isatty():
             text = printable(text)
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+        print(encodable(text), end="", flush=True)

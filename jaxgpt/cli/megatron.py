@@ -28,14 +28,13 @@ def run_words(words: Sequence[str]) -> int | None:
         return _evaluate(given, repeats, only_print="--print-config" in names)
     job = translate(given, devices=None)
     with naming_flags(job.sources):
-        if "--print-config" in names:
-            _print_config(given, repeats, job.named_devices)
-        else:
-            _train(given, repeats, job)
+        if "--print-config" not in names:
+            return _train(given, repeats, job)
+        _print_config(given, repeats, job.named_devices)
     return None
 
 
-def _train(given: Mapping[Flag, Any], repeats: list[str], job: Job) -> None:
+def _train(given: Mapping[Flag, Any], repeats: list[str], job: Job) -> int:
     from jaxgpt.job import run_job
 
     def for_devices(devices: int) -> Config:
@@ -46,7 +45,7 @@ def _train(given: Mapping[Flag, Any], repeats: list[str], job: Job) -> None:
     require(job.missing)
     if job.local_rank is not None:
         os.environ["LOCAL_RANK"] = str(job.local_rank)
-    run_job(job.config, job.workdir, job.check_loss, for_devices)
+    return run_job(job.config, job.workdir, job.check_loss, for_devices)
 
 
 def _print_config(given: Mapping[Flag, Any], repeats: list[str], named_devices: int | None) -> None:

@@ -16,6 +16,7 @@ from jaxgpt.config.limits import MOST_BATCH
 from jaxgpt.errors import UserError
 from jaxgpt.json_files import naming, read_json_object
 from jaxgpt.plan.search.limits import GALVATRON_FORMAT, SPACES, WITHOUT
+from jaxgpt.terminal import show
 
 if TYPE_CHECKING:
     from jaxgpt.plan.cost.parts import Parts
@@ -110,7 +111,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         logger.info("To keep the plan, give --output FILE.")
     summary = summarise(outcome, parts, args.time_factor)
-    print(json.dumps(summary) if args.json else as_text(summary))
+    show(json.dumps(summary) if args.json else as_text(summary))
 
 
 def read_profiles(paths: list[Path], hardware: "HardwareProfile") -> dict[str, dict[str, Any]]:

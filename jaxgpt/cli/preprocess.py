@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from jaxgpt.errors import UserError, did_you_mean
 from jaxgpt.paths import local_path
 from jaxgpt.progress import show_tokenizing
+from jaxgpt.terminal import show
 
 if TYPE_CHECKING:
     from jaxgpt.data.tokenizer import Tokenizer
@@ -101,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"datasets": summaries, "skipped_lines": reader.bad_lines}))
     else:
         skipped = f"\n{'skipped':<11}{reader.bad_lines} bad lines" if args.skip_bad_lines else ""
-        print("\n\n".join(map(as_text, summaries)) + skipped)
+        show("\n\n".join(map(as_text, summaries)) + skipped)
 
 
 def _start_tokens(args: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[int, ...]:

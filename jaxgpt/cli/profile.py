@@ -12,6 +12,7 @@ from jaxgpt.cli.numbers import positive, series, whole, writable
 from jaxgpt.config import SETTINGS, Config, load_config
 from jaxgpt.errors import UserError
 from jaxgpt.plan.targets import Target
+from jaxgpt.terminal import show
 
 if TYPE_CHECKING:
     from jaxgpt.plan.profiles.hardware import HardwareProfile
@@ -94,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
             if output:
                 write_profile(profile, Path(output))
                 logger.info("Wrote %s. Plan with --profile %s", output, shlex.quote(output))
-            print(json.dumps(as_json(profile)) if args.json else as_text(profile))
+            show(json.dumps(as_json(profile)) if args.json else as_text(profile))
 
 
 def _hardware(args: argparse.Namespace, target: Target | None, alive: "Alive") -> "HardwareProfile":

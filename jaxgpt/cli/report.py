@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jaxgpt.errors import UserError
 from jaxgpt.paths import local_path
-from jaxgpt.terminal import printable
+from jaxgpt.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,4 +30,4 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"A run's config.json is not as the run wrote it ({error!r}). Restore it.") from error
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(page, encoding="utf-8", errors="replace")
-    print(printable(str(output)))
+    show(str(output))

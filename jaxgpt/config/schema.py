@@ -110,10 +110,6 @@ class Config:
         """A checked copy with some keys changed. Sizes that follow from them follow; `chosen` is unchanged."""
         return Config.build(merge(self.stated, values), self.name, self.chosen)
 
-    @property
-    def flags(self) -> frozenset[str]:
-        return self.chosen
-
     def __getitem__(self, key: str) -> Any:
         group, name = key.split(".")
         return getattr(getattr(self, group), name)

@@ -14,7 +14,7 @@ from jaxgpt.errors import counted
 from jaxgpt.job.start import Start
 from jaxgpt.model.counts import parameter_count
 from jaxgpt.parallel.strategy import Strategy
-from jaxgpt.terminal import printable
+from jaxgpt.terminal import show
 from jaxgpt.train import cluster, resume
 from jaxgpt.train.course import Course
 from jaxgpt.train.display import named_losses
@@ -118,7 +118,7 @@ def conclude(loop: Loop, first_step: int, workdir: Path | None, early: str | Non
         )
     result = loop.metrics.last_evaluation
     if cluster.rank() == 0 and result.get("step") == step and loop.config.log.format in ("auto", "plain"):
-        print(f"step {step}: {', '.join(f'{name} loss {loss:.4f}' for name, loss in named_losses(result))}", flush=True)
+        show(f"step {step}: {', '.join(f'{name} loss {loss:.4f}' for name, loss in named_losses(result))}")
 
 
 def show_sample(config: Config, weights: Any, tokenizer: Tokenizer, workdir: Path | None) -> None:
@@ -131,6 +131,6 @@ def show_sample(config: Config, weights: Any, tokenizer: Tokenizer, workdir: Pat
         if workdir is not None:
             (workdir / "sample.txt").write_text(text, encoding="utf-8", errors="replace")
         logger.info("A sample of %d tokens:", config.log.sample_tokens)
-        print(printable(text), flush=True)
+        show(text)
 
     cluster.from_first(sample)

@@ -10,6 +10,7 @@ import rich.console
 import rich.progress
 
 from jaxgpt.config import LogConfig
+from jaxgpt.terminal import show
 from jaxgpt.train.records import Record
 
 logger = logging.getLogger(__name__)
@@ -127,10 +128,9 @@ class MegatronLines(PlainLines):
         for name, loss in named_losses(record):
             which = "" if name == "validation" else f" on {name.removeprefix('validation ')} set"
             perplexity = math.exp(min(loss, 20))
-            print(
+            show(
                 f" validation loss at iteration {record['step']}{which} | lm loss value: {loss:.6E} |"
-                f" lm loss PPL: {perplexity:.6E} |",
-                flush=True,
+                f" lm loss PPL: {perplexity:.6E} |"
             )
 
 

@@ -112,7 +112,8 @@ def test_a_oneflow_script_needs_no_tokenizer_resumes_and_is_scored(megatron, tmp
     line = f"{SMALL} {NO_DROPOUT} --dataset cats_text_document --vocab-size 270 --num-gpus-per-node 8 --train-iters 3"
     line += " --micro-batch-size 1 --num-accumulation-steps 2 --learning-rate 1e-2 --save-init"
     assert "Check the path" in megatron(f"{line} --save out --load mistyped", status=1).err
-    first = megatron(f"{line} --save out --load out --exit-interval 2").out.splitlines()
+    stop = "--exit-interval 2 --config.train.early_exit_status=9"
+    first = megatron(f"{line} --save out --load out {stop}", status=9).out.splitlines()
     second = megatron(f"{line} --save out --load out").out.splitlines()
     rows = [[cell.strip() for cell in row.split("|")[1:4]] for row in (first[0], *first[2:], second[-1])]
     assert rows == [["step", "micro_batches", "samples"], ["1", "2", "16"], ["2", "4", "32"], ["3", "6", "48"]]
