@@ -46,7 +46,8 @@ def main() -> None:
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(trainer.export_state(state)))
     print(f"{jax.devices()[0].device_kind}: {size / 1e9:.2f} GB of state; a step takes {usual:.2f} s")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        with CheckpointWriter(Path(folder), config.checkpoint, load_tokenizer("byte"), {}) as writer:
+        writer = CheckpointWriter(Path(folder), config.checkpoint, load_tokenizer("byte"), {})
+        with writer:
             for number in range(1, args.saves + 1):
                 began, ended = time.perf_counter(), []
                 writer.save(trainer.export_state(state), {"progress": {"step": number}})

@@ -23,6 +23,7 @@ FORMAT = 1
 DESCRIPTION = "checkpoint.json"
 CHECKSUMS = "checksums.json"
 TREES = ("params", "optimizer")
+_SIGNS_OF_A_START = ("status.json", "metrics.jsonl", "tokenizer")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 logger = logging.getLogger(__name__)
@@ -129,7 +130,7 @@ def find_checkpoint(path: str | Path) -> SavedCheckpoint | None:
 
 def is_workdir(folder: Path) -> bool:
     """Whether a run has begun in it, whatever a crash has left of its config.json."""
-    began = (folder / "lock").is_file() and any((folder / name).exists() for name in ("metrics.jsonl", "tokenizer"))
+    began = (folder / "lock").is_file() and any((folder / name).exists() for name in _SIGNS_OF_A_START)
     return began or any((saved / DESCRIPTION).is_file() for saved in checkpoint_folders(folder) if saved != folder)
 
 

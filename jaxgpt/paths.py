@@ -51,3 +51,17 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def writable(path: Path, *inputs: Path | str | None) -> Path:
+    """Find out before the work, not after it, that its result can be kept, and replaces none of its inputs."""
+    path = path.expanduser()
+    if path.exists() and any(given and Path(given).expanduser().resolve() == path.resolve() for given in inputs):
+        raise UserError(f"This command reads {path}, and would write over it. Name another file.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Can't make the folder of {path}: {error.strerror}. Name another file.") from None
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UserError(f"Can't write {path}: it is a folder, or read-only. Name another file.")
+    return path

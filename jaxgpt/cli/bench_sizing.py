@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
-from jaxgpt.cli.numbers import series, whole, writable
+from jaxgpt.cli.numbers import series, whole
 from jaxgpt.config import Config, load_config
 from jaxgpt.errors import UserError, divisors, nearest
+from jaxgpt.paths import writable
 from jaxgpt.plan.targets import Target
 
 BLOCKS = (

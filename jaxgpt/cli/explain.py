@@ -6,9 +6,9 @@ import logging
 from pathlib import Path
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
-from jaxgpt.cli.numbers import writable
 from jaxgpt.hardware import GPUS
 from jaxgpt.job.strategy import choose_strategy
+from jaxgpt.paths import writable
 from jaxgpt.plan.without_data import choose_target, settle_shape
 from jaxgpt.terminal import show
 

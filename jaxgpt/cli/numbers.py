@@ -1,11 +1,7 @@
-"""Flags that take numbers, and files that commands write after long work."""
+"""Flags that take numbers."""
 
 import argparse
-import os
 import re
-from pathlib import Path
-
-from jaxgpt.errors import UserError
 
 _MOST = 10**9
 
@@ -44,17 +40,3 @@ def series(text: str) -> list[int]:
     if not numbers:
         raise argparse.ArgumentTypeError("give at least one number")
     return list(dict.fromkeys(numbers))
-
-
-def writable(path: Path, *inputs: Path | str | None) -> Path:
-    """Find out before the work, not after it, that its result can be kept, and replaces none of its inputs."""
-    path = path.expanduser()
-    if path.exists() and any(given and Path(given).expanduser().resolve() == path.resolve() for given in inputs):
-        raise UserError(f"This command reads {path}, and would write over it. Name another file.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Can't make the folder of {path}: {error.strerror}. Name another file.") from None
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UserError(f"Can't write {path}: it is a folder, or read-only. Name another file.")
-    return path

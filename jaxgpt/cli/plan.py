@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
-from jaxgpt.cli.numbers import positive, whole, writable
+from jaxgpt.cli.numbers import positive, whole
 from jaxgpt.config import Config
 from jaxgpt.config.limits import MOST_BATCH
 from jaxgpt.errors import UserError
 from jaxgpt.json_files import naming, read_json_object
+from jaxgpt.paths import writable
 from jaxgpt.plan.search.limits import GALVATRON_FORMAT, SPACES, WITHOUT
 from jaxgpt.terminal import show
 

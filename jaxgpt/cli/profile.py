@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
-from jaxgpt.cli.numbers import positive, series, whole, writable
+from jaxgpt.cli.numbers import positive, series, whole
 from jaxgpt.config import SETTINGS, Config, load_config
 from jaxgpt.errors import UserError
+from jaxgpt.paths import writable
 from jaxgpt.plan.targets import Target
 from jaxgpt.terminal import show
 

@@ -26,6 +26,7 @@ _FOLLOWERS = {
     "model.ffn_hidden_size": ("model.hidden_size", "model.activation"),
     **dict.fromkeys(("model.vocab_size", "data.eod_id", "data.prepend_bos"), ("data.tokenizer", "data.tokenizer_type")),
 }
+_CONTEXT = ("model.seq_length", "model.rotary_base", "model.rotary_interpolation_factor")
 # A run from before `train.fp8` recorded these defaults, which are now left to the trainer.
 _FIRST_DEFAULTS = {"compiler.unroll_layers": False, "compiler.packed_documents": 32}
 
@@ -34,7 +35,7 @@ def default_config(preset: str | None = None) -> "ConfigDict":
     """Every key at its default, or as a preset has it: the start of a config file's `get_config`."""
     from jaxgpt.config.editable import editable
 
-    return editable(_over(*_read(_locate(preset))) if preset else {})
+    return editable(_over(*_read(_locate(preset), {})) if preset else {})
 
 
 def preset_names() -> list[str]:
@@ -45,7 +46,7 @@ def load_config(source: "str | Path | ConfigDict" = "tiny", flags: Mapping[str, 
     """Read a preset's name, a config file, a run's config.json or a ConfigDict, and set `flags` over it."""
     if isinstance(source, str | Path):
         path = _locate(str(source))
-        name, (inherited, own) = _name(path), _read(path)
+        name, (inherited, own) = _name(path), _read(path, flags or {})
     else:
         name, (inherited, own) = "config", _split(source)
     return _build(name, inherited, own, flags or {})
@@ -53,7 +54,7 @@ def load_config(source: "str | Path | ConfigDict" = "tiny", flags: Mapping[str, 
 
 def load_run_config(content: Mapping[str, Any], flags: Mapping[str, Any] | None = None) -> Config:
     """The same, from the content of a run's config.json."""
-    return _build(_name_in(content) or "config", _of_run(content), {}, flags or {})
+    return _build(_name_in(content) or "config", *_split_run(content, flags or {}), flags or {})
 
 
 def _build(name: str, inherited: Values, own: Values, flags: Mapping[str, Any]) -> Config:
@@ -100,14 +101,16 @@ def _name_in(content: Mapping[str, Any]) -> str | None:
     return name if isinstance(name, str) and re.fullmatch(r"[^./][^/]*", name) else None
 
 
-def _read(path: Path) -> tuple[Values, Values]:
+def _read(path: Path, flags: Mapping[str, Any]) -> tuple[Values, Values]:
     """What a file inherits (all of a preset, or of an earlier run), and what its author set over that."""
     if path.suffix.lower() not in (".py", ".json"):
         raise UserError(f"{path} is not a config file. Give a .py file with get_config(), or a run's config.json.")
     content = read_json_object(path) if path.suffix.lower() == ".json" else None  # its errors name the file
     try:
+        if content is not None and "format" in content:
+            return _split_run(content, flags)
         if content is not None:
-            return (_of_run(content), {}) if "format" in content else ({}, _own(content, {}, set(flatten(content))))
+            return {}, _own(content, {}, set(flatten(content)))
         definitions = runpy.run_path(str(path))
         if "get_config" not in definitions:
             raise UserError("it must define get_config(), which returns a ConfigDict.")
@@ -130,6 +133,17 @@ def _own(groups: Mapping[str, Any], inherited: Values, named: set[str]) -> Value
     is_printout = len(named) > len(SETTINGS) // 2
     values = flatten(groups)
     return _changed(groups, inherited) | parse_values({key: values[key] for key in named if not is_printout})
+
+
+def _split_run(content: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[Values, Values]:
+    """A run serves as a preset. But what a fine-tuning run made of its model must not give way to that model again."""
+    stated = _of_run(content)
+    is_replaced = {"checkpoint.init_from", "checkpoint.resume_from"} & flags.keys()
+    if "run" not in content or not stated.get("checkpoint.init_from") or is_replaced:
+        return stated, {}
+    keys = {key for key in stated if key.startswith("model.")} | set(_CONTEXT)
+    keys |= {"optimizer.lr"}.intersection(content.get("flags", ()))
+    return stated, {key: stated.get(key, SETTINGS[key].default) for key in keys}
 
 
 def _of_run(content: Mapping[str, Any]) -> Values:

@@ -117,7 +117,7 @@ def _saved(file: Path, description: dict[str, Any], parse_special: bool) -> Toke
     if kind == "sentencepiece":
         return SentencePieceTokenizer(name, file.read_bytes(), parse_special)
     own_eod = description.get("own_eod", description["eod"])
-    return HuggingFaceTokenizer(name, tokenizers.Tokenizer.from_file(str(file)), own_eod, parse_special)
+    return HuggingFaceTokenizer(name, tokenizers.Tokenizer.from_str(file.read_text("utf-8")), own_eod, parse_special)
 
 
 def _as_described(tokenizer: Tokenizer, description: dict[str, Any]) -> Tokenizer:

@@ -72,7 +72,7 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
         return _from_model(config, asked.init_from) if asked.init_from else Start(*vocabulary.from_config(config))
 
     saved, damaged = newest_whole(folders) if verify else (SavedCheckpoint(folders[0]), [])
-    if own and workdir is not None:
+    if workdir is not None:
         config = drop_spent_keys(config, workdir, saved)
         asked = config.checkpoint
     source = asked.resume_from or asked.init_from
@@ -81,7 +81,7 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
         key = "resume_from" if asked.resume_from else "init_from"
         logger.info("The workdir has a checkpoint, so checkpoint.%s=%s no longer applies.", key, source)
     if asked.init_from:
-        config = _adopt(config, saved.model, saved.path)
+        config = _adopt(_as_begun(config, saved), saved.model, saved.path)
     config, tokenizer = vocabulary.from_checkpoint(config, saved)
     resume.check_same_model(config, saved)
     start = Start(config, tokenizer, saved, with_optimizer=asked.load_optimizer or superseded or not asked.resume_from)
@@ -110,6 +110,20 @@ def _from_model(config: Config, name: str) -> Start:
         if key not in config.chosen and (theirs := getattr(model.config, key.removeprefix("model."))) != config[key]:
             logger.info("%s was trained with %s=%g. This run has the config's %g.", name, key, theirs, config[key])
     return Start(*vocabulary.from_model(_adopt(config, model.config, name), model, name), weights=model.weights)
+
+
+def _as_begun(config: Config, saved: SavedCheckpoint) -> Config:
+    """A fine-tuning run keeps its model against settings that it began without, as version 0.1.0 dropped a file's."""
+    late = {key for key, was in resume.architecture(saved.model).items() if config[key] != was}
+    late -= {key for key in late if config.stated.get(key) is None or (key, config[key]) == ("model.vocab_size", 0)}
+    if config.model.seq_length > saved.model.max_position_embeddings and not config.data.allow_new_order:
+        late.add("model.seq_length")
+    else:
+        late.discard("model.max_position_embeddings")
+    late = (late & config.chosen).difference(saved.description.get("flags", ()))
+    for key in sorted(late):
+        logger.warning("%s=%s has no effect: the run began with %s.", key, config[key], saved.settings[key])
+    return dataclasses.replace(config, chosen=config.chosen - late)
 
 
 def _adopt(config: Config, model: ModelConfig, source: str | Path) -> Config:

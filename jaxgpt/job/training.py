@@ -19,6 +19,8 @@ from jaxgpt.errors import UserError, import_extra
 from jaxgpt.job import messages
 from jaxgpt.job.start import Start, find_start
 from jaxgpt.job.strategy import choose_strategy
+from jaxgpt.json_files import naming
+from jaxgpt.paths import local_path, writable
 from jaxgpt.train import cluster, resume
 from jaxgpt.train.check import check_loss
 from jaxgpt.train.checkpoint import CheckpointWriter, read_state, set_aside
@@ -53,7 +55,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         import_extra("wandb", "wandb", "log.wandb_project")
     with ExitStack() as stack:
         if workdir is not None:
-            stack.enter_context(claim(workdir))
+            stack.enter_context(claim(workdir, config))
         status = stack.enter_context(Status(workdir))
         watchdog.on_failure = status.fail
         watchdog.progress("checking the checkpoint")
@@ -66,6 +68,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         status.step, status.last_step = progress.step, course.last_step
         stopwatch.add(progress.seconds)
         steps = range(progress.step + 1, course.last_step + 1)
+        cluster.from_first(lambda: _check_outputs(config))
         tracer = Tracer(config.log.profile_steps, tensorboard_folder(config, workdir), steps)
         run = {
             "schedule": dataclasses.asdict(schedule),
@@ -82,6 +85,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
             cluster.from_first(lambda: _prepare(workdir, config, start, facts, goes_on))
             if config.checkpoint.save:
                 description = {"config": config.to_dict(), "name": config.name, "flags": sorted(config.chosen), **run}
+                description["clock"] = _clock(start, course)
                 checkpoints = stack.enter_context(
                     CheckpointWriter(workdir, config.checkpoint, start.tokenizer, description)
                 )
@@ -159,7 +163,32 @@ def _choose_schedule(config: Config, start: Start, course: Course) -> tuple[Conf
             "The decay's length counts from the first step, and the warm-up outlasts it, so the rate will fall from "
             "optimizer.lr to optimizer.min_lr in one step. Lengthen the decay, or shorten the warm-up."
         )
+    left = course.trained_at_end - start.progress().trained_samples
+    if start.checkpoint and schedule.decay_style != "constant" and schedule.decay_samples > left:
+        logger.warning(
+            "The schedule starts afresh, and its decay takes %d samples, of which this run has %d left. To reach "
+            "optimizer.min_lr, set optimizer.decay_iters=%d.",
+            *(schedule.decay_samples, left, len(course)),
+        )
     return config, schedule
+
+
+def _clock(start: Start, course: Course) -> dict[str, object]:
+    """What a later start needs to turn lengths in steps into samples, however the batch size has changed."""
+    first, batches = start.progress().step, course.sizes
+    if start.checkpoint is not None and start.with_optimizer:
+        first, batches = resume.clock_batches(start.checkpoint, course)
+    return {"first_step": first, "batches": batches.to_json()}
+
+
+def _check_outputs(config: Config) -> None:
+    """Those outside the workdir, of which some are first written when the run ends."""
+    if config.log.step_profile != "off" and (file := config.log.step_profile_file):
+        with naming("log.step_profile_file"):
+            writable(local_path(file, "It"))
+    if folder := tensorboard_folder(config, None):
+        with naming("log.tensorboard_dir"):
+            writable(folder / "events")
 
 
 def _prepare(workdir: Path, config: Config, start: Start, facts: dict[str, object], goes_on: bool) -> None:

@@ -37,6 +37,23 @@ class BatchSizes:
     def of(cls, train: TrainConfig, trained: int = 0) -> "BatchSizes":
         return cls(train.global_batch_size, _parse_ramp(train), trained)
 
+    @classmethod
+    def from_json(cls, stretches: list[list[int]]) -> "BatchSizes":
+        sizes = cls(1)
+        sizes._stretches = [_Stretch(*stretch) for stretch in stretches]
+        return sizes
+
+    def to_json(self) -> list[list[int]]:
+        return [list(stretch) for stretch in self._stretches]
+
+    def then(self, steps: int, later: "BatchSizes") -> "BatchSizes":
+        """These sizes for this many steps, and the others from there on."""
+        samples, joined = self.samples_in(steps), [list(each) for each in self._stretches if each.steps < steps]
+        for stretch in later._stretches:
+            if not joined or joined[-1][2] != stretch.size:
+                joined.append([steps + stretch.steps, samples + stretch.samples, stretch.size])
+        return BatchSizes.from_json(joined)
+
     def samples_in(self, steps: int) -> int:
         """Before the first step, batches count as the first one's size."""
         stretch = self._stretches[max(bisect.bisect_right(self._stretches, steps, key=lambda s: s.steps) - 1, 0)]

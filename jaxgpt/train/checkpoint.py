@@ -37,7 +37,7 @@ from jaxgpt.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_TRIAL = "trial"
+_TRIAL = "jaxgpt-trial-save"
 _TRIAL_BYTES = 64 * 2**20
 _UNFINISHED = re.compile(rf"(\d+|{_TRIAL})\.partial.*")
 _UNWANTED = re.compile(rf"\d+\.deleting|{_TRIAL}")

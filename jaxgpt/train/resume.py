@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxgpt.checkpoint_files import SavedCheckpoint
 from jaxgpt.config import SETTINGS, Config, ModelConfig
+from jaxgpt.config.schema import flatten
 from jaxgpt.errors import UserError
 from jaxgpt.train.batch_sizes import BatchSizes
 from jaxgpt.train.course import Course
@@ -76,11 +77,20 @@ def loss_scale_carries_over(config: Config, saved: SavedCheckpoint) -> bool:
     return not _changed(config, saved, _LOSS_SCALE)
 
 
+def clock_batches(saved: SavedCheckpoint, course: Course) -> tuple[int, BatchSizes]:
+    """The step at which the schedule's clock started, and the batches since: those that were, and those to come."""
+    if clock := saved.description.get("clock"):
+        first, past = clock["first_step"], BatchSizes.from_json(clock["batches"])
+    else:  # version 0.1.0 kept only the latest settings
+        first, past = 0, BatchSizes.of(Config.build(flatten({"train": saved.description["config"]["train"]})).train)
+    return first, past.then(saved.step - first, course.sizes)
+
+
 def resumed_schedule(config: Config, saved: SavedCheckpoint, course: Course) -> tuple[Config, Schedule]:
     """The schedule to go on with, and the config with the scheduler settings that won."""
     kept, winner = Schedule(**saved.description["schedule"]), config.checkpoint.scheduler
     changed = _changed(config, saved, _SCHEDULER)
-    schedule = make_schedule(config.optimizer, BatchSizes.of(config.train), course.total_samples)
+    schedule = make_schedule(config.optimizer, clock_batches(saved, course)[1], course.total_samples)
     if winner == "config":
         moved = [
             f"{name} from {was} to {getattr(schedule, name)}"

@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 
 from jaxgpt.errors import UserError
+from jaxgpt.paths import FolderAlias
 from jaxgpt.train import cluster
 
 logger = logging.getLogger(__name__)
@@ -81,11 +82,17 @@ class Tracer:
 
     def toggle(self) -> None:
         self._running = not self._running
+        assert self._folder is not None
         if self._running:
-            jax.profiler.start_trace(str(self._folder))
-        else:
+            self._alias = FolderAlias(self._folder)
+            jax.profiler.start_trace(self._alias.path)
+            return
+        try:
             jax.profiler.stop_trace()
-            logger.info("Wrote a profiler trace under %s.", Path(str(self._folder), "plugins", "profile"))
+        except jax.errors.JaxRuntimeError as error:  # a trace is not worth the run
+            logger.warning("The profiler's trace could not be written under %s: %s", self._folder, error)
+        else:
+            logger.info("Wrote a profiler trace under %s.", self._folder / "plugins" / "profile")
 
     def close(self) -> None:
         if self._running:

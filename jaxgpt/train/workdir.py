@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from jaxgpt.checkpoint_files import is_workdir
+from jaxgpt.checkpoint_files import checkpoint_folders, is_workdir
 from jaxgpt.config import Config
 from jaxgpt.config.load import WORKDIR_FORMAT
 from jaxgpt.data.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "nu
 
 
 @contextmanager
-def claim(workdir: Path) -> Iterator[None]:
+def claim(workdir: Path, config: Config) -> Iterator[None]:
     """Create the workdir and keep other jobs out of it. Every process calls this, and process 0 holds the lock."""
     with ExitStack() as stack:
 
@@ -38,6 +38,8 @@ def claim(workdir: Path) -> Iterator[None]:
             _refuse_foreign(workdir)
             workdir.mkdir(parents=True, exist_ok=True)
             _lock(stack.enter_context((workdir / "lock").open("a+")), workdir)
+            if not (workdir / "tokenizer").exists() and not checkpoint_folders(workdir):
+                _write_config(workdir, config, {})  # so that the workdir alone can take up a start that ends early
 
         cluster.from_first(lock)
         if blind := cluster.gather(None if wait_for(workdir / "lock") else socket.gethostname()):
@@ -55,6 +57,16 @@ def library_versions() -> dict[str, str]:
 
 def describe(workdir: Path, config: Config, tokenizer: Tokenizer, facts: dict[str, Any]) -> None:
     """Write config.json, with `facts` beside the config's groups, and the tokenizer."""
+    _write_config(workdir, config, facts)
+    folder, draft = workdir / "tokenizer", workdir / "tokenizer.partial"
+    remove(draft)
+    draft.mkdir()
+    tokenizer.save(draft)
+    remove(folder)
+    draft.rename(folder)
+
+
+def _write_config(workdir: Path, config: Config, facts: dict[str, Any]) -> None:
     content = {
         "format": WORKDIR_FORMAT,
         "name": config.name,
@@ -67,15 +79,9 @@ def describe(workdir: Path, config: Config, tokenizer: Tokenizer, facts: dict[st
     draft.write_text(json.dumps(content, indent=2) + "\n")
     sync(draft)
     with suppress(FileNotFoundError, UserError):  # there is none yet, or it is torn
-        if (earlier := read_stored_object(file)) != json.loads(json.dumps(content)):
+        if "run" in (earlier := read_stored_object(file)) and earlier != json.loads(json.dumps(content)):
             append_lines(workdir / "config.superseded.jsonl", json.dumps(earlier).encode())
     draft.replace(file)
-    folder, draft = workdir / "tokenizer", workdir / "tokenizer.partial"
-    remove(draft)
-    draft.mkdir()
-    tokenizer.save(draft)
-    remove(folder)
-    draft.rename(folder)
 
 
 def _refuse_foreign(workdir: Path) -> None:

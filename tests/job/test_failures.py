@@ -42,7 +42,13 @@ def test_a_save_holds_its_own_step_while_training_goes_on(train, unbroken, tmp_p
 
 
 def test_what_a_kill_leaves_of_a_save_is_not_in_the_way(train, unbroken, halfway):
-    for name in ("15.partial", "15.partial.orbax-checkpoint-tmp", "3.deleting", "trial", "trial.partial"):
+    for name in (
+        "15.partial",
+        "15.partial.orbax-checkpoint-tmp",
+        "3.deleting",
+        "jaxgpt-trial-save",
+        "jaxgpt-trial-save.partial",
+    ):
         (halfway / "checkpoints" / name / "params").mkdir(parents=True)
     assert find_checkpoint(halfway).step == 10
     train(halfway, checkpoint__keep=1)

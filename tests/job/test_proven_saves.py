@@ -18,7 +18,8 @@ from tests.job.runs import assert_same_state, from_step, largest, saved, status
 def test_any_name_holds_a_run(train, unbroken, halfway, tmp_path, capsys):
     (folder := tmp_path / "lr[3e-4] a\\b *?%41#\n\x1b[2Jcaf\udce9").mkdir()
     workdir = halfway.rename(folder / "x.orbax-checkpoint-tmp")
-    train(workdir, train__exit_at_iter=12)
+    train(workdir, train__exit_at_iter=12, log__profile_steps=12)
+    assert any(workdir.glob("tensorboard/plugins/profile/*"))
     assert_same_state(train.again(workdir), unbroken.workdir)
     assert open_model(workdir).lazy_weights()["embedding"]["tokens"][:2].shape == (2, 32)
     assert list(tmp_path.iterdir()) == [folder]

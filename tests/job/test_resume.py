@@ -14,6 +14,7 @@ import pytest
 
 from jaxgpt.cli import main
 from jaxgpt.config import load_config
+from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.job.start import find_start, open_run_data
 from tests.job.runs import arrays, assert_same_state, column, corpus, records, rewound, saved, snapshot, untimed
 
@@ -114,6 +115,14 @@ def test_another_batch_size_keeps_the_samples_and_the_schedule(train, unbroken, 
     assert train.rows == unbroken.rows[80:]
     assert column(halfway, "lr")[10:] == column(unbroken.workdir, "lr")[10::2]
     assert "The schedule stays as the run first set it" in capsys.readouterr().err
+
+
+def test_lengths_in_steps_take_those_steps_after_a_change_of_batch(train, halfway):
+    lengths = {"optimizer__warmup_iters": 4, "optimizer__decay_iters": 16, "optimizer__wsd_decay_iters": 4}
+    shape = {"optimizer__decay_style": "WSD", "optimizer__wsd_decay_style": "linear", "checkpoint__scheduler": "config"}
+    for step in (14, 17):
+        train(halfway, train__global_batch_size=32, train__eval_iters=0, train__exit_at_iter=step, **lengths, **shape)
+    assert column(halfway, "lr")[10:] == pytest.approx([2e-3] * 3 + [1.55e-3, 1.1e-3, 6.5e-4, 2e-4])
 
 
 def test_a_longer_run_keeps_its_order_and_its_schedule(train, unbroken, halfway, capsys):
@@ -237,7 +246,7 @@ def test_flags_that_contradict_the_model_are_refused(train, unbroken, tmp_path, 
 
 def test_fine_tuning_may_lengthen_a_rope_context():
     model = load_config("llama_7b").model
-    stored = mock.Mock(config=model, tokenizer_source="byte", tokenizer=mock.Mock(vocab_size=257))
+    stored = mock.Mock(config=model, tokenizer_source="byte", tokenizer_for_training=lambda: load_tokenizer("byte"))
     flags = {"checkpoint.init_from": "llama", "model.seq_length": 8192, "model.rotary_interpolation_factor": 2}
     with mock.patch("jaxgpt.compat.models.open_model", return_value=stored):
         longer = find_start(load_config("tiny", flags), None).config.model

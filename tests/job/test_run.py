@@ -248,6 +248,8 @@ def test_evaluation_can_be_turned_off(train, unbroken, tmp_path):
         ({"model__vocab_size": 200}, "smaller than the 257 ids"),
         ({"log__profile_steps": "5-2"}, "log.profile_steps='5-2' must be"),
         ({"log__tensorboard_dir": "gs://bucket"}, "log.tensorboard_dir must be a path on a local"),
+        ({"log__tensorboard_dir": __file__}, "log.tensorboard_dir: Can't make the folder"),
+        ({"log__step_profile": "allocated", "log__step_profile_file": "."}, "log.step_profile_file: Can't write"),
         ({"train__iters": 10**13}, "more memory than this host has"),
         ({"train__iters": 1e15}, "samples, and the limit is"),
         ({"train__skip_samples": "many"}, "train.skip_samples='many' must be"),
@@ -258,7 +260,7 @@ def test_evaluation_can_be_turned_off(train, unbroken, tmp_path):
 def test_mistakes_are_refused_before_any_training(train, tmp_path, capsys, settings, message):
     train(tmp_path, status=1, **settings)
     assert message in capsys.readouterr().err
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["lock", "status.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "lock", "status.json"]
 
 
 def test_the_vocabulary_follows_the_tokenizer():

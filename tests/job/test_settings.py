@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from jaxgpt.job.settings import config_for
 from jaxgpt.job.start import find_start
 from jaxgpt.plan.search.space import space_of
 from jaxgpt.train.workdir import describe
-from tests.job.runs import column, corpus, flip, largest
+from tests.job.runs import column, corpus, flip, largest, saved
 
 ONE_START = {
     "checkpoint.scheduler": "config",
@@ -77,3 +78,48 @@ def test_a_file_sets_the_context_of_a_model_as_flags_do(tmp_path):
 def test_fine_tuning_at_a_presets_rate_is_warned_of(train, unbroken, tmp_path, capsys, own_rate):
     train(tmp_path, checkpoint__init_from=unbroken.workdir, train__exit_at_iter=1, checkpoint__save=False, **own_rate)
     assert ("0.002, comes from the config tiny" in capsys.readouterr().err) == (not own_rate)
+
+
+def test_the_workdir_alone_takes_up_a_first_start_that_ended_early(train, tmp_path):
+    train(tmp_path / "run", data__path=tmp_path / "late.txt", train__exit_at_iter=1, status=1)
+    shutil.copy(train.text, tmp_path / "late.txt")
+    assert saved(train.again(tmp_path / "run")) == ["1"]
+    assert not (tmp_path / "run" / "config.superseded.jsonl").exists()
+
+
+def test_spent_keys_stay_spent_when_the_checkpoints_are_archived(train, halfway, tmp_path, capsys):
+    once = {"checkpoint__resume_from": halfway, "checkpoint__load_optimizer": False, "train__exit_at_iter": 11}
+    run = train(tmp_path / "run", **once)
+    assert "set optimizer.decay_iters=10" in capsys.readouterr().err
+    archive = (run / "checkpoints").rename(tmp_path / "archive")
+    start = find_start(config_for(run, run, {"checkpoint.resume_from": archive / "11"}), run)
+    assert start.with_optimizer and start.config.train.exit_at_iter is None
+
+
+def test_a_branch_of_a_fine_tuning_run_keeps_its_context(tmp_path):
+    stored = mock.Mock(config=load_config("llama_7b", {"model.rotary_base": 5e5}).model)
+    flags = {"checkpoint.init_from": "llama", "model.seq_length": 8192, "model.rotary_base": 1e4, "optimizer.lr": 1e-5}
+    with (
+        mock.patch("jaxgpt.compat.models.open_model", return_value=stored),
+        mock.patch("jaxgpt.job.vocabulary.from_model", lambda config, *rest: (config, None)),
+    ):
+        first = find_start(load_config("tiny", flags), None).config
+        describe(tmp_path, first, load_tokenizer("byte"), {"run": {}})
+        for source in (tmp_path, shutil.copy(tmp_path / "config.json", tmp_path / "copy.json")):
+            branch = find_start(config_for(tmp_path / "branch", source, {}), None).config
+            assert branch == first and "optimizer.lr" in branch.chosen
+        assert config_for(tmp_path / "branch", tmp_path, {"checkpoint.init_from": "x"}).chosen == {
+            "checkpoint.init_from"
+        }
+
+
+def test_a_run_that_began_without_its_files_settings_goes_on_without_them(tmp_path, caplog):
+    """As version 0.1.0 began one, beside checkpoint.init_from."""
+    run = shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "run")
+    dropped = {"model": {"seq_length": 512, "num_layers": 7}, "checkpoint": {"init_from": "gone"}}
+    (tmp_path / "mine.json").write_text(json.dumps(dropped))
+    assert (
+        find_start(load_config(tmp_path / "mine.json"), run).config.model.num_layers
+        == load_config(run).model.num_layers
+    )
+    assert "model.num_layers=7 has no effect" in caplog.text and "model.seq_length=512 has no effect" in caplog.text
