@@ -1,6 +1,6 @@
 """Time and memory to the first step of `jaxgpt train`, on a blend of many datasets.
 
-    python benchmarks/data_blend.py
+    python benchmarks/data_blend.py [--batch 1024]
 
 Each start has an empty data cache. The datasets are sparse files of about 20 million tokens in 20,000 documents, with
 weights between 0.5 and 1.5. The model is as small as can be. `train.skip_samples` takes a run far into its order.
@@ -25,7 +25,7 @@ SETTINGS = {
     "model.hidden_size": 16,
     "model.num_attention_heads": 1,
     "model.seq_length": SEQ_LENGTH,
-    "train.global_batch_size": 8,
+    "train.micro_batch_size": 8,
     "train.log_interval": 1,
     "train.eval_interval": 10_000,
     "train.eval_iters": 1,
@@ -56,7 +56,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--datasets", type=int, default=1000)
     parser.add_argument("--samples", type=lambda text: int(float(text)), default=10**9)
+    parser.add_argument("--batch", type=int, default=8)
     args = parser.parse_args()
+    SETTINGS["train.global_batch_size"] = args.batch
     generator, samples = np.random.default_rng(0), args.samples
     with tempfile.TemporaryDirectory() as name:
         folder, words = Path(name), []
@@ -64,8 +66,8 @@ def main() -> None:
             write_dataset(folder / f"part{number}", 20_000 + number, 1000, sparse=True)
             words.append(f"{weight:.6f} part{number}")
         blend, rest = " ".join(words), samples // 1000
-        start(folder, "warm-up", "part0", 1, 1000)
-        print("one small dataset:", start(folder, "small", "part0", 1, 1000), flush=True)
+        start(folder, "warm-up", "part0", 1, args.batch)
+        print("one small dataset:", start(folder, "small", "part0", 1, 100 * args.batch), flush=True)
         print("a new run:", start(folder, "new", blend, 1, samples), flush=True)
         start(folder, "far", blend, 1, rest, skip=samples - rest)
         print("a resume at 99.9%:", start(folder, "far", blend, 2, rest), flush=True)
