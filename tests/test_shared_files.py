@@ -14,6 +14,7 @@ from jaxgpt.progress import advances
 from jaxgpt.train import cluster
 from jaxgpt.train.checkpoint import newest_whole
 from jaxgpt.train.workdir import claim
+from tests.support import small_config
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def test_a_workdir_that_shows_late_is_waited_for_and_is_no_stall(mounted, tmp_pa
     mounted("nfs4")
     monkeypatch.setattr(cluster, "from_first", lambda lock: threading.Timer(0.2, (tmp_path / "lock").touch).start())
     before = advances()
-    with claim(tmp_path):
+    with claim(tmp_path, small_config()):
         assert advances() > before
 
 
@@ -35,7 +36,7 @@ def test_a_workdir_on_a_local_disk_is_refused_without_that_wait(mounted, tmp_pat
     mounted("ext4")
     monkeypatch.setattr(cluster, "from_first", lambda lock: None)
     start = time.monotonic()
-    with pytest.raises(UserError, match="not the same folder"), claim(tmp_path):
+    with pytest.raises(UserError, match="not the same folder"), claim(tmp_path, small_config()):
         pass
     assert time.monotonic() - start < 30
 
