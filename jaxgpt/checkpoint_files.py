@@ -7,13 +7,13 @@ import fcntl
 import logging
 import os
 import weakref
-import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from jaxgpt.checksum import size_and_crc
 from jaxgpt.config import Config, ModelConfig
 from jaxgpt.config.schema import flatten
 from jaxgpt.errors import UserError
@@ -199,11 +199,8 @@ def _unlock(descriptor: int | None) -> None:
 
 
 def _checksum(file: Path) -> str | None:
-    size = crc = 0
     try:
-        with file.open("rb") as stream:
-            while block := stream.read(4 * 2**20):
-                size, crc = size + len(block), zlib.crc32(block, crc)
+        size, crc = size_and_crc(file)
     except _ABSENT:
         return None
     return f"{size}:{crc:08x}"

@@ -7,17 +7,16 @@ import hashlib
 import json
 import logging
 import uuid
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxgpt.checksum import size_and_crc
 from jaxgpt.data.mapped import map_bytes
 from jaxgpt.errors import UserError, out_of_space
 from jaxgpt.paths import local_path, remove, user_cache
-from jaxgpt.progress import keep_alive
 from jaxgpt.shared_files import exists_now
 
 CACHE_FORMAT = 2  # format 1 had no checksums, so its entries are left alone and unread
@@ -133,15 +132,8 @@ def _is_whole(entry: Path) -> bool:
 
 def _checksums(folder: Path, name: str) -> bytes:
     """The entry's name, and each file's size and CRC-32. Hidden files, which NFS and file browsers add, don't count."""
-    files = {}
-    for path in sorted(folder.iterdir()):
-        if path.name != _CHECKSUMS and not path.name.startswith("."):
-            with path.open("rb") as file:
-                checksum = 0
-                while block := file.read(1 << 20):
-                    checksum = zlib.crc32(block, checksum)
-                    keep_alive()
-                files[path.name] = file.tell(), checksum
+    paths = [path for path in sorted(folder.iterdir()) if path.name != _CHECKSUMS and not path.name.startswith(".")]
+    files = {path.name: size_and_crc(path) for path in paths}
     return json.dumps({"entry": name, "files": files}).encode()
 
 

@@ -112,10 +112,15 @@ def _from_model(config: Config, name: str) -> Start:
     return Start(*vocabulary.from_model(_adopt(config, model.config, name), model, name), weights=model.weights)
 
 
+def _contradicting(config: Config, architecture: dict[str, Any]) -> list[str]:
+    """The keys that the user has set otherwise. A vocabulary of 0 asks for none in particular."""
+    given = [key for key in architecture if key in config.chosen and config.stated.get(key) is not None]
+    return [key for key in given if config[key] != architecture[key] and (key, config[key]) != ("model.vocab_size", 0)]
+
+
 def _as_begun(config: Config, saved: SavedCheckpoint) -> Config:
     """A fine-tuning run keeps its model against settings that it began without, as version 0.1.0 dropped a file's."""
-    late = {key for key, was in resume.architecture(saved.model).items() if config[key] != was}
-    late -= {key for key in late if config.stated.get(key) is None or (key, config[key]) == ("model.vocab_size", 0)}
+    late = set(_contradicting(config, resume.architecture(saved.model)))
     if config.model.seq_length > saved.model.max_position_embeddings and not config.data.allow_new_order:
         late.add("model.seq_length")
     else:
@@ -129,17 +134,12 @@ def _as_begun(config: Config, saved: SavedCheckpoint) -> Config:
 def _adopt(config: Config, model: ModelConfig, source: str | Path) -> Config:
     """The config with a model's architecture in place of the preset's."""
     theirs = resume.architecture(model)
-    given = [key for key in theirs if key in config.chosen and config.stated.get(key) is not None]
     length = config.model.seq_length
     if model.position_embedding_type == "rope":
         if "model.seq_length" in config.chosen:
             theirs["model.max_position_embeddings"] = max(length, model.max_position_embeddings)
-        theirs |= {key: config[key] for key in resume.ROPE_CONTEXT if key in given}
-    clashes = [
-        f"{key}={config[key]} (it has {theirs[key]})"
-        for key in given
-        if config[key] != theirs[key] and (key, config[key]) != ("model.vocab_size", 0)
-    ]
+        theirs |= {key: config[key] for key in _contradicting(config, theirs) if key in resume.ROPE_CONTEXT}
+    clashes = [f"{key}={config[key]} (it has {theirs[key]})" for key in _contradicting(config, theirs)]
     longest = theirs["model.max_position_embeddings"]
     if length > longest and "model.seq_length" in config.chosen:
         clashes.append(f"model.seq_length={length} (its context is {longest})")
