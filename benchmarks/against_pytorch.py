@@ -24,12 +24,12 @@ from peer.worker import Worker, WorkerError
 from shapes import preset_and_flags
 
 from jaxgpt.cli.arguments import Parser
+from jaxgpt.cluster.hardware import peak_flops
 from jaxgpt.config import Config, ModelConfig, load_config
 from jaxgpt.errors import UserError
-from jaxgpt.hardware import peak_flops
 from jaxgpt.model.counts import flops_per_token
-from jaxgpt.parallel.strategy import strategy_from_config
 from jaxgpt.plan.without_data import settle_shape
+from jaxgpt.train.strategy import strategy_from_config
 
 OURS, THEIRS = "jaxgpt", "pytorch"
 PRECISIONS = ("fp32", "bf16")

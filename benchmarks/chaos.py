@@ -26,10 +26,10 @@ import jax
 import numpy as np
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-import jaxgpt.job.training  # noqa: F401
+import jaxgpt.run.training  # noqa: F401
 from jaxgpt import cli
-from jaxgpt.array_store import read_tree
-from jaxgpt.checkpoint_files import find_checkpoint, saved_steps
+from jaxgpt.checkpoint.array_store import read_tree
+from jaxgpt.checkpoint.format import find_checkpoint, saved_steps
 
 INTERVAL, STEPS, TOLERANCE = 4, 48, 1e-5
 # What appears as a save begins, writes its arrays, has written them, is about to be renamed, and is complete.

@@ -6,13 +6,13 @@ Needs the `compile` extra. Each line costs a compile, of up to two minutes.
 import sys
 from collections.abc import Callable
 
+from jaxgpt.cluster.runtime import ignore_driverless_cuda
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
+from jaxgpt.explain.inspection import Inspection, inspect_step
 from jaxgpt.model.counts import parameter_count
 from jaxgpt.parallel.schedules import ideal_idle_share, timetable
-from jaxgpt.parallel.strategy import strategy_from_config
-from jaxgpt.plan.inspection import Inspection, inspect_step
-from jaxgpt.plan.targets import Target
-from jaxgpt.runtime import ignore_driverless_cuda
+from jaxgpt.train.strategy import strategy_from_config
 
 GIB = 2**30
 

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from gpu_part import Bench, Row, run_cases
 
+from jaxgpt.cluster.runtime import compiler_options
 from jaxgpt.config import CompilerConfig
 from jaxgpt.kernels.attention import CUDNN, FLASH, AttentionKernel
 from jaxgpt.kernels.check import find_fault
 from jaxgpt.kernels.matmul import matmuls
 from jaxgpt.kernels.spec import DTYPES, AttentionSpec
 from jaxgpt.model.fp8 import has_fp8, require_fp8_matmuls
-from jaxgpt.runtime import compiler_options
 
 _EVERYTHING = {"dropout": 0.1, "documents": True, "window": 300, "softcap": 4.0}
 # Head size, query heads in a group, and the rest of the description.

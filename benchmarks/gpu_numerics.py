@@ -9,8 +9,8 @@ from gpu_part import Bench, Row, run_cases
 from jaxgpt.config import Config, load_config
 from jaxgpt.model.attention import choose_attention
 from jaxgpt.model.fp8 import has_fp8
-from jaxgpt.parallel.strategy import strategy_from_config
 from jaxgpt.train.step import Trainer
+from jaxgpt.train.strategy import strategy_from_config
 
 END_OF_DOCUMENT = 0
 # Wide initial weights make attention sharp, so that a wrong mask or scale shows.

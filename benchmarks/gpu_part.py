@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import jax
 
-from jaxgpt.backend import start_devices
+from jaxgpt.cluster.backend import start_devices
+from jaxgpt.cluster.hardware import compute_capability
+from jaxgpt.cluster.runtime import configure
 from jaxgpt.config import CompilerConfig
 from jaxgpt.errors import UserError
-from jaxgpt.hardware import compute_capability
-from jaxgpt.runtime import configure
 
 NO_GPU = 2
 """The exit status."""

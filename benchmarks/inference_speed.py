@@ -14,12 +14,12 @@ from typing import Any
 import torch
 import transformers
 
-from jaxgpt.compat.models import open_model
+from jaxgpt.cluster.runtime import configure
 from jaxgpt.config import CompilerConfig
 from jaxgpt.inference.generate import Generation
 from jaxgpt.inference.lambada import evaluate_lambada, read_passages
 from jaxgpt.inference.sampling import Sampling
-from jaxgpt.runtime import configure
+from jaxgpt.run.models import open_model
 
 
 def their_lambada(model: Any, tokenizer: Any, passages: list[str], batch_size: int = 16) -> int:

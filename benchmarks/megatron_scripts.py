@@ -24,10 +24,10 @@ from typing import Any, NamedTuple
 
 from jaxgpt.compat.megatron.translate import faults_in, require, translate
 from jaxgpt.compat.megatron.words import parse_words
-from jaxgpt.compat.strategy_files import load_strategy
 from jaxgpt.data.paths import parse_split
 from jaxgpt.errors import UserError
-from jaxgpt.train.course import Course
+from jaxgpt.run.strategy import load_strategy
+from jaxgpt.train.progress import Course
 
 DEVICES, LAYERS, STEPS = 8, 4, 6
 # Later flags win, so these follow a script's own.

@@ -11,17 +11,17 @@ import logging
 from pathlib import Path
 
 from jaxgpt.cli.plan import read_profiles
-from jaxgpt.compat.strategy_files import load_strategy
+from jaxgpt.cluster.profile import data_sheet
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config, load_config
 from jaxgpt.plan.cost.parts import Parts
 from jaxgpt.plan.cost.step import Estimate, estimate
 from jaxgpt.plan.profiles.files import apply_profiles
-from jaxgpt.plan.profiles.hardware import data_sheet
 from jaxgpt.plan.search.limits import GALVATRON_FORMAT
 from jaxgpt.plan.search.search import Search
 from jaxgpt.plan.search.space import Space
-from jaxgpt.plan.targets import Target
-from jaxgpt.plan.text import GIB
+from jaxgpt.run.strategy import load_strategy
+from jaxgpt.util.text import GIB
 
 MODELS = {"1.5b": "gpt2_1558m", "2.7b": "gpt3_2_7b", "6.7b": "gpt3_6_7b"}
 BUDGET_GIB = 36

@@ -12,17 +12,18 @@ import functools
 import json
 from pathlib import Path
 
+from jaxgpt.cluster.profile import data_sheet
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config, load_config
-from jaxgpt.parallel.strategy import LayerStrategy, Strategy, strategy_from_config
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.auto import compiled_peak
 from jaxgpt.plan.cost.parts import Parts
 from jaxgpt.plan.cost.step import estimate
 from jaxgpt.plan.planner import choose_plan
-from jaxgpt.plan.profiles.hardware import data_sheet
 from jaxgpt.plan.search.space import space_of
-from jaxgpt.plan.targets import Target
-from jaxgpt.plan.text import GIB
 from jaxgpt.plan.without_data import compile_on_host
+from jaxgpt.train.strategy import strategy_from_config
+from jaxgpt.util.text import GIB
 
 # Preset, hosts of 8, micro-batch size, and other keys, of `parallel` unless they say.
 LAYOUTS = [

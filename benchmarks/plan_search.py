@@ -5,13 +5,13 @@ python benchmarks/plan_search.py
 
 import time
 
+from jaxgpt.cluster.profile import data_sheet
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
 from jaxgpt.plan.cost.parts import Parts
-from jaxgpt.plan.profiles.hardware import data_sheet
 from jaxgpt.plan.search.search import Search
 from jaxgpt.plan.search.space import space_of
-from jaxgpt.plan.targets import Target
-from jaxgpt.plan.text import GIB
+from jaxgpt.util.text import GIB
 
 GPT3 = {"model.num_layers": 96, "model.hidden_size": 12288, "model.num_attention_heads": 96}
 CASES = [

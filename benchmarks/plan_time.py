@@ -16,19 +16,20 @@ import jax
 import numpy as np
 
 from jaxgpt.cli.plan import read_profiles
+from jaxgpt.cluster.profile import devices_at_hand
+from jaxgpt.cluster.runtime import configure
 from jaxgpt.config import Config, load_config
-from jaxgpt.parallel.strategy import Strategy, strategy_from_config
+from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.plan.cost.parts import Parts
 from jaxgpt.plan.cost.step import estimate
 from jaxgpt.plan.profiles.files import apply_profiles, write_profile
-from jaxgpt.plan.profiles.hardware import devices_at_hand
 from jaxgpt.plan.profiles.measure_hardware import Ladders, measure_hardware
 from jaxgpt.plan.profiles.measure_model import Cases, measure_model
 from jaxgpt.plan.profiles.timing import without_drift
 from jaxgpt.plan.search.search import Search
 from jaxgpt.plan.search.space import space_of
-from jaxgpt.runtime import configure
 from jaxgpt.train.step import Trainer
+from jaxgpt.train.strategy import strategy_from_config
 
 SHAPE = {"model.num_layers": 4, "model.hidden_size": 256, "model.seq_length": 128, "model.vocab_size": 2048}
 # Micro-batches in a step, and `parallel` keys.

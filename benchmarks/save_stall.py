@@ -15,12 +15,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxgpt.checkpoint.writer import CheckpointWriter
 from jaxgpt.cli.arguments import Parser, add_config_arguments, config_from
+from jaxgpt.cluster.runtime import configure
 from jaxgpt.data.tokenizer import load_tokenizer
-from jaxgpt.parallel.strategy import strategy_from_config
-from jaxgpt.runtime import configure
-from jaxgpt.train.checkpoint import CheckpointWriter
 from jaxgpt.train.step import Trainer
+from jaxgpt.train.strategy import strategy_from_config
 
 
 def main() -> None:

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxgpt.backend import start_devices
-from jaxgpt.compat.models import open_to_run
-from jaxgpt.compat.stored_model import StoredModel
+from jaxgpt.checkpoint.stored_model import StoredModel
+from jaxgpt.cluster.backend import start_devices
 from jaxgpt.errors import UserError
 from jaxgpt.inference.generate import Generation
 from jaxgpt.inference.network import Network
 from jaxgpt.inference.sampling import Sampling
 from jaxgpt.inference.score import all_logits, score_continuations
 from jaxgpt.inference.text import TextStream, as_prompt, encode, split_pair
-from jaxgpt.job import run_job
-from jaxgpt.job.settings import config_for
-from jaxgpt.paths import local_path
+from jaxgpt.run import run_job
+from jaxgpt.run.models import open_to_run
+from jaxgpt.run.settings import config_for
+from jaxgpt.util.paths import local_path
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict

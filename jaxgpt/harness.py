@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxgpt.backend import start_devices
-from jaxgpt.compat.models import open_to_run
+from jaxgpt.cluster.backend import start_devices
 from jaxgpt.errors import UserError
 from jaxgpt.inference.generate import Generation
 from jaxgpt.inference.sampling import Sampling
 from jaxgpt.inference.score import check_batch_tokens, score_continuations
 from jaxgpt.inference.text import TextStream, as_prompt, encode
-from jaxgpt.progress import show_progress
+from jaxgpt.run.models import open_to_run
+from jaxgpt.util.progress import show_progress
 
 try:
     from lm_eval.api.model import TemplateLM

@@ -6,8 +6,8 @@ import functools
 import jax
 import numpy as np
 
-from jaxgpt.parallel.strategy import strategy_from_config
 from jaxgpt.train.step import Trainer
+from jaxgpt.train.strategy import strategy_from_config
 from tests.support import small_config
 
 EOD = 256

@@ -6,17 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgpt.backend import start_devices
+from jaxgpt.cluster.backend import start_devices
+from jaxgpt.cluster.hardware import compute_capability
+from jaxgpt.cluster.runtime import configure
 from jaxgpt.config import Config
-from jaxgpt.hardware import compute_capability
 from jaxgpt.kernels.spec import DTYPES
 from jaxgpt.model.attention import choose_attention
 from jaxgpt.model.counts import parameter_count
 from jaxgpt.model.fp8 import has_fp8
-from jaxgpt.parallel.strategy import strategy_from_config
 from jaxgpt.plan.timing import END_OF_DOCUMENT, StepTimer
-from jaxgpt.runtime import configure
 from jaxgpt.train.step import Trainer
+from jaxgpt.train.strategy import strategy_from_config
 from peer.worker import best_matmul_rate, serve
 
 _KINDS = {

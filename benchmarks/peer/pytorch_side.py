@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from jaxgpt.cluster.runtime import keep_freed_pages
 from jaxgpt.config import Config
-from jaxgpt.runtime import keep_freed_pages
 from peer.pytorch_models import MODELS, padded_vocabulary
 from peer.worker import best_matmul_rate, serve
 

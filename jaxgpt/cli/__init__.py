@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from jaxgpt.cli.arguments import Parser
 from jaxgpt.errors import UserError, did_you_mean, is_out_of_memory, out_of_space
-from jaxgpt.terminal import printable
+from jaxgpt.util.terminal import printable
 from jaxgpt.version import __version__
 
 COMMANDS = {

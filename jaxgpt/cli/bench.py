@@ -8,10 +8,10 @@ from typing import Any
 from jaxgpt.cli import bench_sizing
 from jaxgpt.cli.arguments import add_config_arguments, config_from
 from jaxgpt.cli.numbers import positive, whole
-from jaxgpt.job.strategy import choose_strategy
-from jaxgpt.plan.text import size_text
+from jaxgpt.cluster.runtime import configure
 from jaxgpt.plan.without_data import settle_shape
-from jaxgpt.runtime import configure
+from jaxgpt.run.strategy import choose_strategy
+from jaxgpt.util.text import size_text
 
 logger = logging.getLogger(__name__)
 
@@ -45,22 +45,22 @@ def run(args: argparse.Namespace) -> int | None:
 def _time_training(args: argparse.Namespace) -> None:
     config = settle_shape(config_from(args))
 
+    from jaxgpt.cluster import processes
+    from jaxgpt.cluster.watchdog import Watchdog
     from jaxgpt.plan.timing import END_OF_DOCUMENT, time_training
-    from jaxgpt.train import cluster
-    from jaxgpt.train.out_of_memory import explaining_out_of_memory
+    from jaxgpt.run.out_of_memory import explaining_out_of_memory
     from jaxgpt.train.step import Trainer
-    from jaxgpt.train.watchdog import Watchdog
 
     configure(config.compiler)
     with Watchdog(config.train.stall_timeout_seconds) as watchdog:
-        cluster.join(config.train.stall_timeout_seconds)
+        processes.join(config.train.stall_timeout_seconds)
         config, strategy = choose_strategy(config)
         trainer = Trainer(config, strategy, eod_token=END_OF_DOCUMENT)
-        if cluster.rank() == 0:
+        if processes.rank() == 0:
             logger.info("Compiling and timing the step: %s.", strategy)
         with explaining_out_of_memory(config, strategy):
             result = time_training(trainer, args.steps, args.seconds, args.warmup, watchdog.progress)
-    if cluster.rank() == 0:
+    if processes.rank() == 0:
         print(json.dumps(result) if args.json else _as_text(result))
 
 

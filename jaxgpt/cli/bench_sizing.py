@@ -9,10 +9,10 @@ from typing import Any
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
 from jaxgpt.cli.numbers import series, whole
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config, load_config
 from jaxgpt.errors import UserError, divisors, nearest
-from jaxgpt.paths import writable
-from jaxgpt.plan.targets import Target
+from jaxgpt.util.paths import writable
 
 BLOCKS = (
     *("layer", "norm", "qkv", "attention", "scores", "softmax", "dropout", "values", "output"),
@@ -88,11 +88,11 @@ def _config_at(args: argparse.Namespace, point: Mapping[str, int]) -> Config:
 def _sweep(args: argparse.Namespace, kind: str, axes: dict[str, list[int]], config: Config) -> None:
     import jax
 
-    from jaxgpt.backend import start_devices
+    from jaxgpt.cluster.backend import start_devices
+    from jaxgpt.cluster.runtime import configure
     from jaxgpt.plan.sizing.blocks import Block, layer_blocks, matmul_block
     from jaxgpt.plan.sizing.output import as_table, write_csv, write_plot
     from jaxgpt.plan.sizing.sweep import sweep
-    from jaxgpt.runtime import configure
 
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot {args.plot} must end in .png, .svg or .pdf.")
@@ -147,7 +147,7 @@ def _advise(args: argparse.Namespace, kind: str, axes: dict[str, list[int]], con
 
 
 def _advice_text(advice: dict[str, Any]) -> str:
-    from jaxgpt.plan.text import size_text
+    from jaxgpt.util.text import size_text
 
     lines = [
         f"{advice['parameters']:,} parameters, {advice['flops_per_token']:,} FLOPs a token.",

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
 from jaxgpt.errors import UserError
-from jaxgpt.paths import local_path
-from jaxgpt.terminal import encodable, printable, show
+from jaxgpt.util.paths import local_path
+from jaxgpt.util.terminal import encodable, printable, show
 
 if TYPE_CHECKING:
     from jaxgpt.data.run_data import RunData
@@ -90,8 +90,8 @@ def _print_samples(args: argparse.Namespace) -> None:
 
     import numpy as np
 
-    from jaxgpt.job.settings import config_for
-    from jaxgpt.job.start import open_run_data
+    from jaxgpt.run.settings import config_for
+    from jaxgpt.run.start import open_run_data
 
     if args.workdir:
         config = config_for(args.workdir, args.config or args.workdir / "config.json", args.config_flags)

@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxgpt.cli.model_arguments import add_running_model, model_from, running
 from jaxgpt.errors import UserError
-from jaxgpt.progress import show_progress
-from jaxgpt.terminal import show
+from jaxgpt.util.progress import show_progress
+from jaxgpt.util.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

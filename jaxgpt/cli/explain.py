@@ -6,11 +6,11 @@ import logging
 from pathlib import Path
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
-from jaxgpt.hardware import GPUS
-from jaxgpt.job.strategy import choose_strategy
-from jaxgpt.paths import writable
+from jaxgpt.cluster.hardware import GPUS
 from jaxgpt.plan.without_data import choose_target, settle_shape
-from jaxgpt.terminal import show
+from jaxgpt.run.strategy import choose_strategy
+from jaxgpt.util.paths import writable
+from jaxgpt.util.terminal import show
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> None:
     config, strategy = choose_strategy(config, target)
     listing = args.hlo and writable(args.hlo, args.config, config.parallel.strategy)
 
-    from jaxgpt.plan.explanation import as_json, as_text
-    from jaxgpt.plan.inspection import inspect_step
+    from jaxgpt.explain.inspection import inspect_step
+    from jaxgpt.explain.output import as_json, as_text
 
     logger.info("Compiling the step for %s. That can take a minute.", target or "the devices at hand")
     step = inspect_step(config, strategy, target)

@@ -5,8 +5,8 @@ import json
 
 from jaxgpt.cli.model_arguments import PRECISIONS, add_model, model_from
 from jaxgpt.errors import UserError
-from jaxgpt.paths import local_path
-from jaxgpt.terminal import show
+from jaxgpt.util.paths import local_path
+from jaxgpt.util.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

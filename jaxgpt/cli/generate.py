@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jaxgpt.cli.model_arguments import add_running_model, model_from, running
 from jaxgpt.errors import UserError
-from jaxgpt.terminal import encodable, printable
+from jaxgpt.util.terminal import encodable, printable
 
 _MOST_PROMPTS = 1 << 20
 _MOST_CHARACTERS = 1 << 26

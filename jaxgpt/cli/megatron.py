@@ -6,14 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxgpt.cluster.launch import read_launch
 from jaxgpt.compat.megatron.flag import Flag
 from jaxgpt.compat.megatron.reference import help_text
 from jaxgpt.compat.megatron.translate import Job, faults_in, lambada_words, naming_flags, require, translate
 from jaxgpt.compat.megatron.words import parse_words
-from jaxgpt.compat.strategy_files import load_strategy
 from jaxgpt.config import Config
-from jaxgpt.json_files import read_json_object
-from jaxgpt.train.launch import read_launch
+from jaxgpt.run.strategy import load_strategy
+from jaxgpt.util.json_files import read_json_object
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def run_words(words: Sequence[str]) -> int | None:
 
 
 def _train(given: Mapping[Flag, Any], repeats: list[str], job: Job) -> int:
-    from jaxgpt.job import run_job
+    from jaxgpt.run import run_job
 
     def for_devices(devices: int) -> Config:
         final = translate(given, devices)
@@ -53,7 +53,7 @@ def _print_config(given: Mapping[Flag, Any], repeats: list[str], named_devices: 
     import jax
 
     from jaxgpt.data.paths import parse_split
-    from jaxgpt.train.course import Course
+    from jaxgpt.train.progress import Course
 
     devices = named_devices or jax.device_count()
     job = translate(given, devices)

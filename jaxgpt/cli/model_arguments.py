@@ -6,12 +6,12 @@ import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from jaxgpt.backend import start_devices
+from jaxgpt.cluster.backend import start_devices
 from jaxgpt.config import SETTINGS
 from jaxgpt.errors import UserError, is_out_of_memory
 
 if TYPE_CHECKING:
-    from jaxgpt.compat.stored_model import StoredModel
+    from jaxgpt.checkpoint.stored_model import StoredModel
     from jaxgpt.inference.network import Network
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def add_running_model(parser: argparse.ArgumentParser) -> None:
 
 
 def model_from(args: argparse.Namespace) -> "StoredModel":
-    from jaxgpt.compat.models import open_to_run
+    from jaxgpt.run.models import open_to_run
 
     if args.tokenizer is None and (args.tokenizer_type or args.merge_file):
         raise UserError("--tokenizer-type and --merge-file describe a --tokenizer. Give that too, or leave them out.")

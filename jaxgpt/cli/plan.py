@@ -14,14 +14,14 @@ from jaxgpt.cli.numbers import positive, whole
 from jaxgpt.config import Config
 from jaxgpt.config.limits import MOST_BATCH
 from jaxgpt.errors import UserError
-from jaxgpt.json_files import naming, read_json_object
-from jaxgpt.paths import writable
 from jaxgpt.plan.search.limits import GALVATRON_FORMAT, SPACES, WITHOUT
-from jaxgpt.terminal import show
+from jaxgpt.util.json_files import naming, read_json_object
+from jaxgpt.util.paths import writable
+from jaxgpt.util.terminal import show
 
 if TYPE_CHECKING:
+    from jaxgpt.cluster.profile import HardwareProfile
     from jaxgpt.plan.cost.parts import Parts
-    from jaxgpt.plan.profiles.hardware import HardwareProfile
     from jaxgpt.plan.search.space import Space
 
 logger = logging.getLogger(__name__)
@@ -62,17 +62,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from jaxgpt.cluster.profile import data_sheet, devices_at_hand
     from jaxgpt.compat.galvatron import write_galvatron_strategy
-    from jaxgpt.parallel.strategy_file import write_strategy
+    from jaxgpt.explain.memory import memory_limit
     from jaxgpt.plan.auto import compiled_peak, default_budget
     from jaxgpt.plan.cost.parts import Parts
-    from jaxgpt.plan.memory import memory_limit
     from jaxgpt.plan.planner import choose_plan
     from jaxgpt.plan.profiles.files import apply_profiles
-    from jaxgpt.plan.profiles.hardware import data_sheet, devices_at_hand
     from jaxgpt.plan.summary import as_text, summarise
-    from jaxgpt.plan.text import GIB, size_text
     from jaxgpt.plan.without_data import choose_target, settle_shape
+    from jaxgpt.train.strategy_file import write_strategy
+    from jaxgpt.util.text import GIB, size_text
 
     config = config_from(args)
     if "parallel.strategy" in config.chosen and config.parallel.strategy not in (None, "auto"):

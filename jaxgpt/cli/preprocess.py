@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxgpt.errors import UserError, did_you_mean
-from jaxgpt.paths import local_path
-from jaxgpt.progress import show_tokenizing
-from jaxgpt.terminal import show
+from jaxgpt.util.paths import local_path
+from jaxgpt.util.progress import show_tokenizing
+from jaxgpt.util.terminal import show
 
 if TYPE_CHECKING:
     from jaxgpt.data.tokenizer import Tokenizer

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
 from jaxgpt.cli.numbers import positive, series, whole
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import SETTINGS, Config, load_config
 from jaxgpt.errors import UserError
-from jaxgpt.paths import writable
-from jaxgpt.plan.targets import Target
-from jaxgpt.terminal import show
+from jaxgpt.util.paths import writable
+from jaxgpt.util.terminal import show
 
 if TYPE_CHECKING:
-    from jaxgpt.plan.profiles.hardware import HardwareProfile
+    from jaxgpt.cluster.profile import HardwareProfile
     from jaxgpt.plan.profiles.model import ModelProfile
     from jaxgpt.plan.profiles.timing import Alive
 
@@ -73,12 +73,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from jaxgpt.cluster import processes
+    from jaxgpt.cluster.runtime import configure
+    from jaxgpt.cluster.watchdog import Watchdog
     from jaxgpt.plan.profiles.files import as_json, write_profile
     from jaxgpt.plan.profiles.tables import as_text
     from jaxgpt.plan.without_data import compile_on_host, settle_shape
-    from jaxgpt.runtime import configure
-    from jaxgpt.train import cluster
-    from jaxgpt.train.watchdog import Watchdog
 
     config = settle_shape(config_from(args)) if args.action == "model" else load_config()
     target = None if args.target is None else Target.parse(args.target)
@@ -86,13 +86,13 @@ def run(args: argparse.Namespace) -> None:
     if target:
         compile_on_host()
     with Watchdog(config.train.stall_timeout_seconds) as watchdog:
-        cluster.join(config.train.stall_timeout_seconds)
+        processes.join(config.train.stall_timeout_seconds)
         watchdog.progress("profiling")
-        cluster.require_agreement({key: str(value) for key, value in vars(args).items()})
-        output = args.output and cluster.from_first(lambda: str(writable(args.output, vars(args).get("config"))))
+        processes.require_agreement({key: str(value) for key, value in vars(args).items()})
+        output = args.output and processes.from_first(lambda: str(writable(args.output, vars(args).get("config"))))
         alive = watchdog.progress
         profile = _model(args, config, target, alive) if args.action == "model" else _hardware(args, target, alive)
-        if cluster.rank() == 0:
+        if processes.rank() == 0:
             if output:
                 write_profile(profile, Path(output))
                 logger.info("Wrote %s. Plan with --profile %s", output, shlex.quote(output))
@@ -102,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
 def _hardware(args: argparse.Namespace, target: Target | None, alive: "Alive") -> "HardwareProfile":
     import jax
 
-    from jaxgpt.plan.profiles.hardware import data_sheet
+    from jaxgpt.cluster.profile import data_sheet
     from jaxgpt.plan.profiles.measure_hardware import Ladders, measure_hardware
 
     given = {name: getattr(args, name) for name in _LADDERS if getattr(args, name) is not None}

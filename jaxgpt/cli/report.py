@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from jaxgpt.errors import UserError
-from jaxgpt.paths import local_path
-from jaxgpt.terminal import show
+from jaxgpt.util.paths import local_path
+from jaxgpt.util.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxgpt.report.page import render
-    from jaxgpt.report.run import read_runs
+    from jaxgpt.telemetry.report.page import render
+    from jaxgpt.telemetry.report.run import read_runs
 
     workdirs = [Path(workdir).expanduser() for workdir in args.workdirs]
     output = workdirs[0] if args.output is None else local_path(args.output, "--output")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
 from jaxgpt.errors import UserError
-from jaxgpt.paths import local_path
+from jaxgpt.util.paths import local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from jaxgpt.job import run_job
-    from jaxgpt.job.settings import config_for, run_named_by
+    from jaxgpt.run import run_job
+    from jaxgpt.run.settings import config_for, run_named_by
 
     if args.workdir is not None:
         workdir = local_path(args.workdir, "--workdir")

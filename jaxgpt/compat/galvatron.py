@@ -8,9 +8,9 @@ from typing import Any
 
 from jaxgpt.config.setting import Setting
 from jaxgpt.errors import UserError
-from jaxgpt.json_files import check_keys
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy, domino_pieces
-from jaxgpt.parallel.strategy_file import count, counts, require_devices, require_layers, stage_count
+from jaxgpt.train.strategy_file import count, counts, require_devices, require_layers, stage_count
+from jaxgpt.util.json_files import check_keys
 
 ZERO_STAGES = {"ddp": 0, "zero2": 2, "zero3": 3}
 SCHEDULES = {"gpipe": "gpipe", "pipedream_flush": "1f1b"}

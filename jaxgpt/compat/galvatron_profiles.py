@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxgpt.config.setting import Setting
 from jaxgpt.errors import UserError
-from jaxgpt.json_files import check_keys
+from jaxgpt.util.json_files import check_keys
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxgpt.config.schema import GROUPS, SETTINGS, Config, flatten, merge, parse_values
 from jaxgpt.errors import UserError, did_you_mean
-from jaxgpt.json_files import check_format, read_json_object
+from jaxgpt.util.json_files import check_format, read_json_object
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict

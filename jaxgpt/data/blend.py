@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from jaxgpt.progress import keep_alive
+from jaxgpt.util.progress import keep_alive
 
 _CELLS = 1 << 16  # positions x datasets: small enough to stay in the processor's cache
 _SHORT_WALK = 1 << 13  # positions that are quicker to run through than to skip

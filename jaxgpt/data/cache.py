@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxgpt.checksum import size_and_crc
+from jaxgpt.cluster.shared_files import exists_now
 from jaxgpt.data.mapped import map_bytes
 from jaxgpt.errors import UserError, out_of_space
-from jaxgpt.paths import local_path, remove, user_cache
-from jaxgpt.shared_files import exists_now
+from jaxgpt.util.checksum import size_and_crc
+from jaxgpt.util.paths import local_path, remove, user_cache
 
 CACHE_FORMAT = 2  # format 1 had no checksums, so its entries are left alone and unread
 

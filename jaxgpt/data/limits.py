@@ -1,7 +1,7 @@
 """How large a run's data may be. Each limit is checked before any long work."""
 
+from jaxgpt.cluster.host_memory import spare_memory_bytes
 from jaxgpt.errors import UserError
-from jaxgpt.host_memory import spare_memory_bytes
 
 MAX_DATASETS = 100_000
 MAX_SAMPLES = 10**13

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxgpt.data.sample_index import Part
 from jaxgpt.errors import UserError
-from jaxgpt.json_files import check_format
+from jaxgpt.util.json_files import check_format
 
 ORDER_FORMAT = 1
 

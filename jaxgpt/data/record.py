@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxgpt.data.indexed import IndexedDataset
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
-from jaxgpt.json_files import check_format, read_stored_object
+from jaxgpt.util.json_files import check_format, read_stored_object
 
 RECORD_FORMAT = 1
 RECORD_ENDING = ".jaxgpt.json"

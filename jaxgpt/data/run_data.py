@@ -17,7 +17,7 @@ from jaxgpt.data.samples import Samples
 from jaxgpt.data.sources import Sources
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
-from jaxgpt.progress import keep_alive
+from jaxgpt.util.progress import keep_alive
 
 SPLITS = {"train": "training", "valid": "validation", "test": "test"}
 

@@ -15,7 +15,7 @@ import numpy as np
 from jaxgpt.data.cache import Cache
 from jaxgpt.data.indexed import IndexedDataset
 from jaxgpt.data.limits import check_index
-from jaxgpt.progress import keep_alive
+from jaxgpt.util.progress import keep_alive
 
 _SLOW_INDEX_BYTES = 2**28
 _CHUNK = 1 << 20

@@ -24,7 +24,7 @@ from jaxgpt.data.record import Record, read_record, record_path
 from jaxgpt.data.samples import check_ids
 from jaxgpt.data.tokenizer import Tokenizer, configured_tokenizer
 from jaxgpt.errors import UserError
-from jaxgpt.progress import show_tokenizing
+from jaxgpt.util.progress import show_tokenizing
 
 _TEXT_DOCUMENTS = 1000
 _MANY_DATASETS = 20

@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from jaxgpt.config import DataConfig
+from jaxgpt.data.hub import HubError, find_on_hub, is_hub_name
 from jaxgpt.data.tokenizer_classes import as_transformers_reads, class_name
 from jaxgpt.data.tokenizer_settings import Find, Settings, read_optional, read_settings
 from jaxgpt.data.tokenizer_types import (
@@ -21,8 +22,7 @@ from jaxgpt.data.tokenizer_types import (
     byte_level_bpe,
 )
 from jaxgpt.errors import UserError
-from jaxgpt.hub import HubError, find_on_hub, is_hub_name
-from jaxgpt.json_files import check_format, read_stored_object
+from jaxgpt.util.json_files import check_format, read_stored_object
 
 __all__ = ["MEGATRON_TYPES", "Tokenizer", "configured_tokenizer", "load_tokenizer"]
 

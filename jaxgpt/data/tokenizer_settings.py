@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 
 from jaxgpt.data.tokenizer_types import END_OF_TEXT, HuggingFaceTokenizer, Tokenizer, special_ids
 from jaxgpt.errors import UserError
-from jaxgpt.json_files import read_stored_object
+from jaxgpt.util.json_files import read_stored_object
 
 Find = Callable[[str], Path | None]
 """Gives a tokenizer's file by its name, if it has one."""

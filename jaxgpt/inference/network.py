@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxgpt.cluster.hardware import compute_capability
+from jaxgpt.cluster.runtime import compiler_options
 from jaxgpt.config import CompilerConfig, Config, ModelConfig
 from jaxgpt.config.schema import flatten
 from jaxgpt.errors import UserError, divisors, nearest
-from jaxgpt.hardware import compute_capability
 from jaxgpt.kernels.attention import FLASH
 from jaxgpt.kernels.spec import DTYPES
-from jaxgpt.lazy_arrays import each_layer
 from jaxgpt.model.attention import causal_attention, choose_attention
 from jaxgpt.model.context import AttentionChoice, Mode, Rows
 from jaxgpt.model.loss import split_logits
@@ -27,7 +27,7 @@ from jaxgpt.parallel.mesh import build_mesh, dispatched
 from jaxgpt.parallel.stack import Tree
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.parallel.zero import Sharded
-from jaxgpt.runtime import compiler_options
+from jaxgpt.util.lazy_arrays import each_layer
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network
 from jaxgpt.inference.score import Request, score, windows
-from jaxgpt.progress import show_tokenizing
+from jaxgpt.util.progress import show_tokenizing
 
 logger = logging.getLogger(__name__)
 

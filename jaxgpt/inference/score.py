@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpt.cluster.host_memory import spare_memory_bytes
 from jaxgpt.errors import UserError
-from jaxgpt.host_memory import spare_memory_bytes
 from jaxgpt.inference.network import Network, padded_length
 from jaxgpt.model.context import Rows, make_rows, positions_in_documents
 from jaxgpt.model.loss import cross_entropy, split_logits

@@ -1,1 +1,1 @@
-"""Compiling ahead of the hardware, profiles, the cost model and the search."""
+"""Profiles, the cost model, the search for a strategy, and sizing."""

@@ -3,18 +3,19 @@
 import functools
 import logging
 
+from jaxgpt.cluster import processes
+from jaxgpt.cluster.profile import data_sheet, devices_at_hand
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config
+from jaxgpt.explain.compiling import compile_without_gpu
+from jaxgpt.explain.memory import memory_limit
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.plan.cost.parts import Parts
-from jaxgpt.plan.memory import memory_limit
 from jaxgpt.plan.planner import choose_plan
-from jaxgpt.plan.profiles.hardware import data_sheet, devices_at_hand
 from jaxgpt.plan.search.space import space_of
-from jaxgpt.plan.targets import Target, compile_without_gpu
-from jaxgpt.plan.text import size_text
-from jaxgpt.train import cluster
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.step_memory import POOL_SHARE, largest_peak
+from jaxgpt.util.text import size_text
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def auto_strategy(config: Config, target: Target | None = None) -> Strategy:
 
 
 def default_budget(target: Target | None) -> int:
-    return int(POOL_SHARE * min(cluster.gather(memory_limit(target)).values()))
+    return int(POOL_SHARE * min(processes.gather(memory_limit(target)).values()))
 
 
 def compiled_peak(config: Config, target: Target | None, strategy: Strategy) -> int:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxgpt.errors import UserError, counted
+from jaxgpt.explain.saving import saving_bytes
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.plan.cost.parts import Parts
-from jaxgpt.plan.cost.saving import saving_bytes
 from jaxgpt.plan.cost.step import Estimate
 from jaxgpt.plan.search.search import Search
 from jaxgpt.plan.search.space import Space
-from jaxgpt.plan.text import GIB, size_text
+from jaxgpt.util.text import GIB, size_text
 
 logger = logging.getLogger(__name__)
 

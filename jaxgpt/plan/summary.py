@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
-from jaxgpt.hardware import peak_flops
+from jaxgpt.cluster.hardware import peak_flops
+from jaxgpt.explain.saving import saving_bytes
 from jaxgpt.model.counts import flops_per_token, parameter_count
 from jaxgpt.plan.cost.parts import Parts
-from jaxgpt.plan.cost.saving import saving_bytes
 from jaxgpt.plan.cost.step import Estimate
 from jaxgpt.plan.planner import UNCHECKED_SHARE, Outcome
-from jaxgpt.plan.text import GIB, columns, size_text
+from jaxgpt.util.text import GIB, columns, size_text
 
 
 def summarise(outcome: Outcome, parts: Parts, time_factor: float) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgpt.hardware import peak_flops
+from jaxgpt.cluster import processes
+from jaxgpt.cluster.hardware import peak_flops
+from jaxgpt.cluster.memory_use import peak_memory_bytes
 from jaxgpt.model.counts import flops_per_token, parameter_count
-from jaxgpt.train import cluster
 from jaxgpt.train.batch import Batch
-from jaxgpt.train.memory_use import peak_memory_bytes
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.step_memory import compiled_peak_bytes
 
@@ -69,12 +69,12 @@ def time_training(
     start = time.perf_counter()
     compiled = trainer.compile_step()
     compile_seconds = time.perf_counter() - start
-    cluster.barrier("compiled")
+    processes.barrier("compiled")
     timer = StepTimer(trainer, progress)
     timer.run(warmup)
     if steps is None:
         (pace,) = timer.run(1)  # the first step also starts the kernels and the communicators
-        steps = cluster.from_first(lambda: max(round(seconds / pace), _FEWEST_STEPS))
+        steps = processes.from_first(lambda: max(round(seconds / pace), _FEWEST_STEPS))
     taken = timer.run(steps)
 
     config, strategy, kind = trainer.config, trainer.strategy, jax.local_devices()[0].device_kind

@@ -3,10 +3,10 @@
 import logging
 from pathlib import Path
 
-from jaxgpt.backend import start_devices
+from jaxgpt.cluster.backend import start_devices
+from jaxgpt.cluster.runtime import configure
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config, default_config, preset_names
-from jaxgpt.plan.targets import Target
-from jaxgpt.runtime import configure
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The fused step, and the loop, checkpoints and metrics around it."""
+"""The fused step: the objective, the state, and the strategy that they run under."""

@@ -5,11 +5,11 @@ import logging
 
 from jax.sharding import Mesh
 
+from jaxgpt.cluster import processes
 from jaxgpt.config import Config
 from jaxgpt.kernels.check import find_fault
 from jaxgpt.model.attention import choose_attention, training_spec
 from jaxgpt.model.context import AttentionChoice
-from jaxgpt.train import cluster
 
 logger = logging.getLogger(__name__)
 
@@ -17,11 +17,11 @@ logger = logging.getLogger(__name__)
 def checked_attention(config: Config, mesh: Mesh, capability: float | None) -> AttentionChoice:
     """Every process of the mesh calls this. If a kernel fails on one, all of them pass over it."""
     choice = choose_attention(config, capability)
-    own = cluster.own_devices(mesh)
+    own = processes.own_devices(mesh)
     if not choice.kernel.needs_check or not own:
         return choice
     heads_per_group = config.model.num_attention_heads // config.model.num_query_groups
-    faults = cluster.from_each(mesh, find_fault(choice.kernel, training_spec(config), heads_per_group, own[0]))
+    faults = processes.from_each(mesh, find_fault(choice.kernel, training_spec(config), heads_per_group, own[0]))
     if not faults:
         return dataclasses.replace(choice, reason=f"{choice.reason}; it passed its check on this GPU")
     name = choice.kernel.name

@@ -12,28 +12,29 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxgpt.cluster.hardware import compute_capability
+from jaxgpt.cluster.runtime import compiler_options
 from jaxgpt.config import Config
 from jaxgpt.errors import UserError
-from jaxgpt.hardware import compute_capability
-from jaxgpt.jax_internals import cudnn_checks_for
 from jaxgpt.model.compute_form import ComputeForm
 from jaxgpt.model.fp8 import require_fp8_hardware, require_fp8_matmuls
 from jaxgpt.model.parts import Gpt
 from jaxgpt.model.storage import Storage
 from jaxgpt.model.unrolling import Unrolling, choose_unrolling
+from jaxgpt.optim.batch_sizes import BatchSizes
+from jaxgpt.optim.optimizers import apply_gradients
+from jaxgpt.optim.schedule import Schedule, make_schedule
 from jaxgpt.parallel.mesh import build_mesh, dispatched
 from jaxgpt.parallel.stack import Tree
-from jaxgpt.parallel.strategy import Strategy, check_strategy
-from jaxgpt.runtime import compiler_options
+from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.train.batch import Batch, BatchPlacer
-from jaxgpt.train.batch_sizes import BatchSizes
-from jaxgpt.train.gradients import Objective
 from jaxgpt.train.kernel_choice import checked_attention
 from jaxgpt.train.loss_scale import adjust_scale, current_scale
-from jaxgpt.train.optimizer import apply_gradients
-from jaxgpt.train.schedule import Schedule, make_schedule
+from jaxgpt.train.objective import Objective
 from jaxgpt.train.state import Counters, TrainState, initial_counters
 from jaxgpt.train.step_memory import compiled_peak_bytes, is_tight, largest_peak, require_host_memory, shard_bytes
+from jaxgpt.train.strategy import check_strategy
+from jaxgpt.util.jax_internals import cudnn_checks_for
 
 
 class Trainer:

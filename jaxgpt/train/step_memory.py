@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxgpt.hardware import GPUS, Gpu
-from jaxgpt.host_memory import spare_memory_bytes
-from jaxgpt.runtime import gpu_memory_fraction
-from jaxgpt.train.cluster import from_each, own_devices
+from jaxgpt.cluster.hardware import GPUS, Gpu
+from jaxgpt.cluster.host_memory import spare_memory_bytes
+from jaxgpt.cluster.processes import from_each, own_devices
+from jaxgpt.cluster.runtime import gpu_memory_fraction
 
 POOL_SHARE = 0.95
 """Of the memory that JAX takes. The compiler's figure leaves out the batches that wait, and gaps between buffers."""

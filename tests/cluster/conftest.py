@@ -11,7 +11,7 @@ import pytest
 
 from tests.cluster.plans import SETTINGS, Plan
 from tests.cluster.support import environment, free_port, run, wait_until
-from tests.job.runs import Runner, corpus
+from tests.run.runs import Runner, corpus
 
 NODES = ("node1", "node2")
 SLURM_CONF = """\

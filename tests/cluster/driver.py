@@ -20,8 +20,8 @@ import jax
 import numpy as np
 
 from jaxgpt.cli import main
-from jaxgpt.train import cluster
-from jaxgpt.train.launch import read_launch
+from jaxgpt.cluster import processes
+from jaxgpt.cluster.launch import read_launch
 from jaxgpt.train.step import Trainer
 
 
@@ -32,7 +32,7 @@ def hang_like_a_dead_disk():
 def await_warning(folder):
     heard, handler = [], signal.getsignal(signal.SIGUSR1)
     signal.signal(signal.SIGUSR1, lambda *arguments: heard.append(handler(*arguments)))
-    (folder / f"awaiting{cluster.rank()}").touch()
+    (folder / f"awaiting{processes.rank()}").touch()
     while not heard:
         time.sleep(0.1)
 
@@ -54,7 +54,7 @@ class Driver:
 
     def run(self, name, words, words_of_rank=None, fault=None):
         self.fault, self.calls, self.rows = fault or {}, collections.Counter(), None
-        with mock.patch("jaxgpt.job.training.Trainer", self.trainer), contextlib.redirect_stderr(io.StringIO()) as log:
+        with mock.patch("jaxgpt.run.training.Trainer", self.trainer), contextlib.redirect_stderr(io.StringIO()) as log:
             status = main([*words, *(words_of_rank or {}).get(str(self.rank), [])])
         result = {"status": status, "log": log.getvalue(), "steps": self.calls["step"], "rows": self.rows}
         (self.folder / f"{name}.{self.rank}.json").write_text(json.dumps(result))

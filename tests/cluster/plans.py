@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 from tests.cluster.support import SCRIPTS, environment, free_port, run
-from tests.job.runs import column
+from tests.run.runs import column
 
 STEPS = 8
 SETTINGS = {"model__num_layers": 4, "train__iters": STEPS, "train__eval_interval": 4, "checkpoint__interval": 0}

@@ -11,17 +11,17 @@ pytestmark = pytest.mark.cluster
 
 PROGRAM = """
 import os, signal, sys, time
-from jaxgpt.train import cluster
-from jaxgpt.train.watchdog import Watchdog
+from jaxgpt.cluster import processes
+from jaxgpt.cluster.watchdog import Watchdog
 
 def wait_in_a_collective():
     time.sleep(3000)
 
 with Watchdog(3000) as watchdog:
-    cluster.join(20)
+    processes.join(20)
     watchdog.progress("step 5")
-    cluster.barrier("ready")
-    if cluster.rank() == int(sys.argv[1]):
+    processes.barrier("ready")
+    if processes.rank() == int(sys.argv[1]):
         {failure}
     wait_in_a_collective()
 """
@@ -54,18 +54,18 @@ def test_a_killed_rank_ends_the_other_with_its_stack(rank):
 
 LONG_WORK = """
 import os, time
-from jaxgpt.progress import show_progress
-from jaxgpt.train import cluster
-from jaxgpt.train.watchdog import Watchdog
+from jaxgpt.util.progress import show_progress
+from jaxgpt.cluster import processes
+from jaxgpt.cluster.watchdog import Watchdog
 
-cluster.join(60)
+processes.join(60)
 with Watchdog(3) as watchdog:
     watchdog.progress("preparing the data")
     with show_progress(None, "MB") as advance:
-        for _ in range(60 * cluster.rank()):
+        for _ in range(60 * processes.rank()):
             advance(1)
             time.sleep(0.1)
-    cluster.barrier("prepared")
+    processes.barrier("prepared")
 os.write(1, b"a library's log\\n")
 print("a result")
 """

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import jax
 import pytest
 
+from jaxgpt.cluster import processes
+from jaxgpt.cluster.launch import first_node, gpu_view, own_gpu, read_launch
 from jaxgpt.errors import UserError
-from jaxgpt.train import cluster
-from jaxgpt.train.launch import first_node, gpu_view, own_gpu, read_launch
 
 TORCH = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "MASTER_ADDR": "head", "MASTER_PORT": "6000"}
 MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
@@ -30,10 +30,10 @@ def test_a_process_that_is_alone_opens_nothing(variables, monkeypatch):
     monkeypatch.setattr("os.environ", variables)
     monkeypatch.setattr(jax.distributed, "initialize", lambda **_: pytest.fail("joined a cluster"))
     monkeypatch.setattr(socket, "socket", lambda *_: pytest.fail("opened a socket"))
-    cluster.join(1)
-    cluster.barrier("alone")
-    cluster.require_agreement({"seed": 1})
-    assert cluster.from_first(lambda: (1, 2)) == [1, 2]
+    processes.join(1)
+    processes.barrier("alone")
+    processes.require_agreement({"seed": 1})
+    assert processes.from_first(lambda: (1, 2)) == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -117,9 +117,9 @@ def test_tasks_that_cannot_see_each_others_gpus_are_warned(views, variables, war
     own, other = (STEP | variables | {"SLURM_PROCID": "0", "CUDA_VISIBLE_DEVICES": view} for view in views)
     answers = iter([lambda seat: {0: seat, 1: [gpu_view(other), 1]}, lambda value: {0: value} if value else {}])
     monkeypatch.setattr("os.environ", own)
-    monkeypatch.setattr(cluster, "gather", lambda value: next(answers)(value))
-    monkeypatch.setattr(cluster, "jax", SimpleNamespace(config=SimpleNamespace(values={"jax_platforms": None})))
-    cluster._share_out_gpus(read_launch(own))
+    monkeypatch.setattr(processes, "gather", lambda value: next(answers)(value))
+    monkeypatch.setattr(processes, "jax", SimpleNamespace(config=SimpleNamespace(values={"jax_platforms": None})))
+    processes._share_out_gpus(read_launch(own))
     assert ("--gpus-per-node" in caplog.text) == warns
 
 
@@ -129,4 +129,4 @@ def test_a_port_in_use_is_named(monkeypatch):
         port = str(other_job.getsockname()[1])
         monkeypatch.setattr("os.environ", TORCH | {"RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port})
         with pytest.raises(UserError, match=f"port {port}.*MASTER_PORT"):
-            cluster.join(1)
+            processes.join(1)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.cluster.plans import SETTINGS, STEPS, assert_same_course, fault
 from tests.cluster.support import run
-from tests.job.runs import assert_same_state, saved, status, untimed
+from tests.run.runs import assert_same_state, saved, status, untimed
 
 pytestmark = pytest.mark.cluster
 

@@ -7,21 +7,21 @@ import pytest
 
 from tests.cluster.plans import assert_same_course, fault
 from tests.cluster.support import AWKWARD, PRINT_ARGUMENTS, SCRIPTS, wait_until
-from tests.job.runs import assert_same_state, saved, untimed
+from tests.run.runs import assert_same_state, saved, untimed
 
 pytestmark = pytest.mark.cluster
 
 # Reports which of the GPUs that Slurm handed out JAX would open. It starts no backend, since they are dummies.
 REPORTS_GPUS = """
 import os, jax
-from jaxgpt.train import cluster
+from jaxgpt.cluster import processes
 jax.config.update("jax_platforms", "cuda")
 taken = []
-cluster.start_devices, cluster._drop_cache_if_gpus_differ = taken.append, lambda: None
-cluster.join(600)
+processes.start_devices, processes._drop_cache_if_gpus_differ = taken.append, lambda: None
+processes.join(600)
 visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 own = visible if taken == [None] else [visible[taken[0]]]
-print(cluster.rank(), os.environ["SLURMD_NODENAME"], len(visible), *own)
+print(processes.rank(), os.environ["SLURMD_NODENAME"], len(visible), *own)
 """
 
 

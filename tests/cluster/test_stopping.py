@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from jaxgpt.train.signals import StopRequests
-from jaxgpt.train.watchdog import Watchdog
+from jaxgpt.cluster.watchdog import Watchdog
+from jaxgpt.run.signals import StopRequests
 from tests.cluster.support import run
 
 
@@ -54,8 +54,8 @@ def test_an_exception_passes_through_the_watchdog():
 
 STALLS = """
 import time
-from jaxgpt.progress import show_progress
-from jaxgpt.train.watchdog import Watchdog
+from jaxgpt.util.progress import show_progress
+from jaxgpt.cluster.watchdog import Watchdog
 
 def read_from_a_dead_disk():
     time.sleep(1000)

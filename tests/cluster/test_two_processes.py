@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster.plans import SETTINGS, assert_same_course, fault
 from tests.cluster.support import SCRIPTS, run
-from tests.job.runs import corpus, saved
+from tests.run.runs import corpus, saved
 
 
 @pytest.fixture(scope="module")
@@ -57,15 +57,16 @@ def test_standard_output_holds_results_only(job):
 JOIN_WITH_CACHE = """
 import os, sys, types, jax
 from jax._src.xla_bridge import backends_are_initialized
-from jaxgpt import nvidia, shared_files
-from jaxgpt.train import cluster
+from jaxgpt.cluster import nvidia
+from jaxgpt.cluster import shared_files
+from jaxgpt.cluster import processes
 rank, folder, drivers = int(os.environ["RANK"]), sys.argv[1], sys.argv[2:]
 shared_files._LOCAL_SECONDS = 0
 if drivers:
     jax.local_devices = lambda: [types.SimpleNamespace(platform="gpu", device_kind="H100")]
     nvidia.driver_version = lambda: drivers[rank]
 jax.config.update("jax_compilation_cache_dir", folder.format(rank=rank))
-cluster.join(60)
+processes.join(60)
 print("cache", jax.config.values["jax_enable_compilation_cache"], "started", backends_are_initialized())
 """
 

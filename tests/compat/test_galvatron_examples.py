@@ -10,9 +10,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxgpt.compat.strategy_files import load_strategy
+from jaxgpt.cluster.runtime import configure
 from jaxgpt.config import load_config
-from jaxgpt.runtime import configure
+from jaxgpt.run.strategy import load_strategy
 from jaxgpt.train.step import Trainer
 
 # Layers, stages, tensor degree, ZeRO stage, batch, micro-batches.

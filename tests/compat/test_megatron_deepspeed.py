@@ -6,8 +6,8 @@ import math
 import pytest
 
 from jaxgpt.errors import UserError
-from jaxgpt.train.batch_sizes import BatchSizes
-from jaxgpt.train.schedule import make_schedule
+from jaxgpt.optim.batch_sizes import BatchSizes
+from jaxgpt.optim.schedule import make_schedule
 from tests.compat.test_megatron_flags import assert_has, job_of
 
 LINEAR = {"warmup_type": "linear", "warmup_num_steps": 10}

@@ -13,10 +13,10 @@ from jaxgpt.compat.megatron.reference import page
 from jaxgpt.compat.megatron.table import FLAGS, HONOURED, NO_EFFECT, REFUSED
 from jaxgpt.compat.megatron.translate import lambada_words, translate
 from jaxgpt.compat.megatron.words import parse_words
-from jaxgpt.compat.strategy_files import load_strategy
 from jaxgpt.config import SETTINGS, load_config
 from jaxgpt.config.schema import flatten
 from jaxgpt.errors import UserError
+from jaxgpt.run.strategy import load_strategy
 from tests.conftest import ROOT
 
 SIZES = "--num-layers 8 --hidden-size 192 --num-attention-heads 8 --seq-length 16"

@@ -14,13 +14,13 @@ import tokenizers
 from jaxgpt.cli import main
 from jaxgpt.compat.megatron.translate import translate
 from jaxgpt.compat.megatron.words import parse_words
-from jaxgpt.compat.strategy_files import load_strategy
 from jaxgpt.data.tokenizer import configured_tokenizer
-from jaxgpt.train.batch_sizes import BatchSizes
-from jaxgpt.train.optimizer import apply_gradients
-from jaxgpt.train.schedule import make_schedule
+from jaxgpt.optim.batch_sizes import BatchSizes
+from jaxgpt.optim.optimizers import apply_gradients
+from jaxgpt.optim.schedule import make_schedule
+from jaxgpt.run.strategy import load_strategy
 from jaxgpt.train.state import Counters, TrainState, initial_counters
-from tests.job.runs import corpus, records
+from tests.run.runs import corpus, records
 
 # A Megatron-DeepSpeed job, and the smaller values that stand in for its sizes.
 JOB = """--tensor-model-parallel-size 4 --pipeline-model-parallel-size 1 --num-layers 8 --hidden-size 512
@@ -165,7 +165,7 @@ def test_a_run_that_began_under_an_earlier_translation_goes_on_as_it_began(megat
 def test_check_loss_and_the_local_rank_reach_the_job(megatron, monkeypatch):
     calls = []
     monkeypatch.setenv("LOCAL_RANK", "0")
-    monkeypatch.setattr("jaxgpt.job.run_job", lambda *arguments: calls.append((arguments[2], os.environ["LOCAL_RANK"])))
+    monkeypatch.setattr("jaxgpt.run.run_job", lambda *arguments: calls.append((arguments[2], os.environ["LOCAL_RANK"])))
     megatron("--check_loss 1 --local_rank 3")
     assert calls == [(True, "3")]
 

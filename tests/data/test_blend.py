@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxgpt import progress
 from jaxgpt.data import blend, blend_index
 from jaxgpt.data.blend_index import BlendIndex
 from jaxgpt.data.cache import Cache
 from jaxgpt.errors import UserError
+from jaxgpt.util import progress
 from tests.data.support import counting_dataset, everything, run_data, write_dataset
 
 WEIGHTS = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxgpt import host_memory
+from jaxgpt.cluster import host_memory
 from jaxgpt.data import limits
 from jaxgpt.errors import UserError
 from tests.data.support import counting_dataset, run_data

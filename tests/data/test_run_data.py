@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxgpt import progress
 from jaxgpt.data.cache import Cache
 from jaxgpt.data.loader import load_batches
 from jaxgpt.data.paths import parse_paths
 from jaxgpt.data.run_data import training_tokens
 from jaxgpt.errors import UserError
+from jaxgpt.util import progress
 from tests.data.support import TEXTS, counting_dataset, documents_of, everything, json_lines, run_data, write_dataset
 from tests.support import small_config
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jaxgpt.cli import main
-from tests.job.runs import Runner, corpus
+from tests.run.runs import Runner, corpus
 from tests.support import small_flags
 
 

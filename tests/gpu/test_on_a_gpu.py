@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jaxgpt import nvidia
+from jaxgpt.cluster import nvidia
 from tests.conftest import ROOT
 
 pytestmark = [

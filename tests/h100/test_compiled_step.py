@@ -4,10 +4,10 @@ import functools
 
 import pytest
 
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
-from jaxgpt.parallel.strategy import strategy_from_config
-from jaxgpt.plan.inspection import inspect_step
-from jaxgpt.plan.targets import Target
+from jaxgpt.explain.inspection import inspect_step
+from jaxgpt.train.strategy import strategy_from_config
 from tests.support import dotted
 
 pytestmark = pytest.mark.h100

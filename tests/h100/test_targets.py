@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxgpt.hardware import compute_capability
-from jaxgpt.plan.targets import WITHOUT_DRIVER, Target
+from jaxgpt.cluster.hardware import compute_capability
+from jaxgpt.cluster.targets import Target
+from jaxgpt.explain.compiling import WITHOUT_DRIVER
 
 pytestmark = pytest.mark.h100
 

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
+from jaxgpt.checkpoint.stored_model import StoredModel
 from jaxgpt.cli import main
-from jaxgpt.compat.models import open_model
-from jaxgpt.compat.stored_model import StoredModel
+from jaxgpt.run.models import open_model
 from tests.data.tokenizer_folders import PIECES, train_pieces
 from tests.inference.reference import write_folder
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxgpt
-from jaxgpt.compat.models import open_model
+from jaxgpt.run.models import open_model
 from tests.inference.reference import CONTEXT, EOD, Reference, read_tensors
 
 

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 import pytest
 
-from jaxgpt.compat.models import open_model
 from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.data.tokenizer_types import HuggingFaceTokenizer, byte_level_bpe
 from jaxgpt.inference.lambada import evaluate_lambada
 from jaxgpt.inference.network import Network
 from jaxgpt.inference.score import Request, score, windows
 from jaxgpt.inference.text import split_pair
+from jaxgpt.run.models import open_model
 from tests.inference.reference import CONTEXT, EOD, VOCABULARY, Reference, random_tensors, write_folder
 
 LLAMA = Reference("llama")

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 import tokenizers
 
-from jaxgpt import lazy_arrays
 from jaxgpt.compat.huggingface.settings import family_of
 from jaxgpt.compat.huggingface.tokenizer_files import tokenizer_files
 from jaxgpt.compat.huggingface.write import export_model
-from jaxgpt.compat.models import open_model
 from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.run.models import open_model
+from jaxgpt.util import lazy_arrays
 from tests.inference.reference import random_tensors, read_tensors, write_folder
 from tests.support import small_config
 
-RUN = Path(__file__).parents[1] / "job" / "format1"
+RUN = Path(__file__).parents[1] / "run" / "format1"
 
 
 @pytest.mark.parametrize(

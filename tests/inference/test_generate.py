@@ -11,12 +11,12 @@ import pytest
 
 import jaxgpt
 from jaxgpt.cli import main
-from jaxgpt.compat.models import open_model
 from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.inference.generate import Generation
 from jaxgpt.inference.sampling import Sampling
 from jaxgpt.inference.text import TextStream
+from jaxgpt.run.models import open_model
 from tests.inference.reference import CONTEXT, EOD, VOCABULARY, Reference
 
 LLAMA, GREEDY, BYTES = Reference("llama"), Sampling(temperature=0), load_tokenizer("byte")

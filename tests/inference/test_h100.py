@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
+from jaxgpt.explain.compiling import WITHOUT_DRIVER
 from jaxgpt.inference.cache import extend, prefill
 from jaxgpt.inference.network import Network
 from jaxgpt.inference.score import Request, score
 from jaxgpt.model.parts import Gpt
-from jaxgpt.plan.targets import WITHOUT_DRIVER, Target
 
 pytestmark = pytest.mark.h100
 

@@ -10,11 +10,11 @@ from safetensors.numpy import save_file
 import jaxgpt
 from jaxgpt.compat.huggingface.families import FAMILIES
 from jaxgpt.compat.huggingface.settings import read_settings, write_settings
-from jaxgpt.compat.models import open_model
 from jaxgpt.config import Config
 from jaxgpt.errors import UserError
-from jaxgpt.parallel.strategy import strategy_from_config
+from jaxgpt.run.models import open_model
 from jaxgpt.train.step import Trainer
+from jaxgpt.train.strategy import strategy_from_config
 from tests.inference.reference import CONTEXT, VOCABULARY, Reference, random_tensors, write_folder
 
 TOKENS = np.random.default_rng(1).integers(VOCABULARY, size=(3, CONTEXT - 3))

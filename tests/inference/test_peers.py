@@ -9,7 +9,6 @@ import pytest
 
 import jaxgpt
 from jaxgpt.compat.huggingface.tokenizer_files import tokenizer_files
-from jaxgpt.compat.models import open_model
 from jaxgpt.config import Config
 from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.inference.generate import Generation
@@ -17,8 +16,9 @@ from jaxgpt.inference.lambada import evaluate_lambada, read_passages
 from jaxgpt.inference.network import Network
 from jaxgpt.inference.sampling import Sampling
 from jaxgpt.inference.score import all_logits
-from jaxgpt.parallel.strategy import strategy_from_config
+from jaxgpt.run.models import open_model
 from jaxgpt.train.step import Trainer
+from jaxgpt.train.strategy import strategy_from_config
 from tests.inference.reference import CONTEXT, EOD, VOCABULARY, Reference, read_tensors, write_folder
 from tests.support import small_flags
 

@@ -9,16 +9,16 @@ import pytest
 import tokenizers
 
 import jaxgpt
-from jaxgpt.compat.models import open_model
 from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.errors import UserError
-from jaxgpt.job.start import find_start, open_run_data
+from jaxgpt.run.models import open_model
+from jaxgpt.run.start import find_start, open_run_data
 from tests.data.support import documents_of, everything, json_lines, write_dataset
 from tests.data.tokenizer_folders import write_words
 from tests.inference.reference import Reference, write_folder
 from tests.support import small_config, small_flags
 
-FIRST_RELEASE = Path(__file__).parents[1] / "job" / "format1"
+FIRST_RELEASE = Path(__file__).parents[1] / "run" / "format1"
 LLAMA = Reference("llama")
 
 

@@ -13,11 +13,12 @@ import pytest
 from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxgpt.cluster.runtime import GPU_OPTIONS
+from jaxgpt.cluster.targets import Target
+from jaxgpt.explain.compiling import WITHOUT_DRIVER
 from jaxgpt.kernels.flash import BLOCK, LARGEST_HEAD, flash_attention, padded_head_size
 from jaxgpt.kernels.flash.ranges import key_ranges, query_ranges
 from jaxgpt.kernels.spec import DTYPES, AttentionSpec
-from jaxgpt.plan.targets import WITHOUT_DRIVER, Target
-from jaxgpt.runtime import GPU_OPTIONS
 from tests.kernels.reference import dense_attention
 from tests.kernels.stand_ins import stand_in_for_flash
 

@@ -6,7 +6,8 @@ import sys
 
 import tests.conftest  # noqa: F401  (eight virtual devices)
 from jaxgpt.errors import UserError, divisors
-from jaxgpt.parallel.strategy import LayerStrategy, Strategy, check_strategy, runnable
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy, runnable
+from jaxgpt.train.strategy import check_strategy
 from tests.layouts import SHAPES, largest_difference, loss_and_gradients, make_trainer, on_one_device
 from tests.support import small_config
 

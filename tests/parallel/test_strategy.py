@@ -10,7 +10,8 @@ from jaxgpt.config import load_config
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.parallel import mesh as mesh_module
 from jaxgpt.parallel.mesh import build_mesh, layout_of
-from jaxgpt.parallel.strategy import LayerStrategy, Strategy, runnable, strategy_from_config
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy, runnable
+from jaxgpt.train.strategy import strategy_from_config
 from tests.support import small_config
 
 

@@ -8,21 +8,22 @@ import jax
 import numpy as np
 import pytest
 
+from jaxgpt.cluster.profile import Group, data_sheet, nominal_cpu
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
 from jaxgpt.errors import UserError
+from jaxgpt.explain.memory import memory_by_kind
+from jaxgpt.explain.saving import copied_bytes, saving_bytes
 from jaxgpt.parallel.schedules import IDLE, MICRO_BATCH, timetable
 from jaxgpt.parallel.stack import Stack
-from jaxgpt.parallel.strategy import LayerStrategy, strategy_from_config
+from jaxgpt.parallel.strategy import LayerStrategy
 from jaxgpt.plan.auto import compiled_peak
 from jaxgpt.plan.cost.parts import Parts
-from jaxgpt.plan.cost.saving import copied_bytes, saving_bytes
 from jaxgpt.plan.cost.step import Frame, Step, estimate
 from jaxgpt.plan.cost.traffic import Traffic
-from jaxgpt.plan.memory import memory_by_kind
-from jaxgpt.plan.profiles.hardware import Group, data_sheet, nominal_cpu
 from jaxgpt.plan.profiles.model import Measurement
-from jaxgpt.plan.targets import Target
 from jaxgpt.train.step import Trainer
+from jaxgpt.train.strategy import strategy_from_config
 from tests.support import dotted, small_config
 
 H100S = data_sheet(Target.parse("h100:2x8"))

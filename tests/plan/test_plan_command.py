@@ -8,10 +8,10 @@ import re
 import pytest
 
 from jaxgpt.cli import main
-from jaxgpt.compat.strategy_files import load_strategy
 from jaxgpt.config import load_config
 from jaxgpt.model.counts import flops_per_token
 from jaxgpt.plan.auto import auto_strategy
+from jaxgpt.run.strategy import load_strategy
 from tests.support import small_config, small_flags
 
 GPT2 = ["--config=gpt2_124m", "--target=h100:8", "--config.train.global_batch_size=32", "--top=2"]

@@ -12,19 +12,19 @@ import pytest
 
 from jaxgpt.cli import main
 from jaxgpt.cli.plan import read_profiles
+from jaxgpt.cluster.profile import Group, data_sheet, nominal_cpu
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
 from jaxgpt.errors import UserError
+from jaxgpt.explain.hlo import parse_module
 from jaxgpt.model.counts import layer_flops_per_token
 from jaxgpt.parallel.strategy import LayerStrategy
 from jaxgpt.plan.cost.parts import Parts
 from jaxgpt.plan.cost.traffic import Traffic
-from jaxgpt.plan.hlo import parse_module
 from jaxgpt.plan.profiles import measure_model
 from jaxgpt.plan.profiles.files import apply_profiles
-from jaxgpt.plan.profiles.hardware import Group, data_sheet, nominal_cpu
 from jaxgpt.plan.profiles.measure_hardware import fit
 from jaxgpt.plan.profiles.timing import Workload, without_drift
-from jaxgpt.plan.targets import Target
 from tests.cluster.support import environment, finish, free_port, started
 from tests.support import small_config, small_flags
 

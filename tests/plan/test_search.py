@@ -6,18 +6,19 @@ import random
 
 import pytest
 
+from jaxgpt.cluster.profile import data_sheet
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
 from jaxgpt.errors import UserError, divisors
-from jaxgpt.parallel.strategy import LayerStrategy, Strategy, check_strategy
+from jaxgpt.explain.saving import saving_bytes
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.cost.parts import Parts
-from jaxgpt.plan.cost.saving import saving_bytes
 from jaxgpt.plan.cost.step import estimate
 from jaxgpt.plan.planner import choose_plan
-from jaxgpt.plan.profiles.hardware import data_sheet
 from jaxgpt.plan.search.search import Search
 from jaxgpt.plan.search.space import Space, space_of
-from jaxgpt.plan.targets import Target
-from jaxgpt.plan.text import GIB
+from jaxgpt.train.strategy import check_strategy
+from jaxgpt.util.text import GIB
 
 
 def random_case(seed):

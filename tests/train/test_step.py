@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from jaxgpt.config import OptimizerConfig
-from jaxgpt.parallel.strategy import LayerStrategy, strategy_from_config
+from jaxgpt.optim.optimizers import apply_gradients
+from jaxgpt.parallel.strategy import LayerStrategy
 from jaxgpt.train.check import LossCheck, check_loss
 from jaxgpt.train.loss_scale import adjust_scale
-from jaxgpt.train.optimizer import apply_gradients
 from jaxgpt.train.state import CLOCK_BASE, Counters, initial_counters
+from jaxgpt.train.strategy import strategy_from_config
 from tests.layouts import EOD, GPT2, assert_same_bits, largest_difference, make_trainer, random_tokens, random_weights
 from tests.support import small_config
 

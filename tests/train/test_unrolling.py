@@ -46,7 +46,7 @@ def test_a_step_that_leaves_too_little_memory_is_scanned_if_that_helps(
 
 
 def test_a_released_runs_defaults_are_not_taken_for_its_users_choice(tmp_path):
-    content = json.loads((ROOT / "tests/job/format1/config.json").read_text())
+    content = json.loads((ROOT / "tests/run/format1/config.json").read_text())
     assert (content["compiler"]["unroll_layers"], content["compiler"]["packed_documents"]) == (False, 32)
     for flags, expected in ([], None), (["compiler.unroll_layers"], False):
         (tmp_path / "config.json").write_text(json.dumps(content | {"flags": flags}))

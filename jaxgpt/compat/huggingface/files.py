@@ -9,9 +9,9 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
+from jaxgpt.data.hub import HubError, find_on_hub, is_hub_name
 from jaxgpt.errors import UserError, counted
-from jaxgpt.hub import HubError, find_on_hub, is_hub_name
-from jaxgpt.json_files import read_json_object
+from jaxgpt.util.json_files import read_json_object
 
 logger = logging.getLogger(__name__)
 

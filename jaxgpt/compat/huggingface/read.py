@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgpt.checkpoint.stored_model import StoredModel
 from jaxgpt.compat.huggingface.files import CONFIG, PRECISIONS, Repository, Tensors
 from jaxgpt.compat.huggingface.settings import read_settings
 from jaxgpt.compat.huggingface.tensors import Parameter, parameters
-from jaxgpt.compat.stored_model import StoredModel
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
-from jaxgpt.json_files import naming, read_json_object
-from jaxgpt.lazy_arrays import LazyArray
+from jaxgpt.util.json_files import naming, read_json_object
+from jaxgpt.util.lazy_arrays import LazyArray
 
 logger = logging.getLogger(__name__)
 

@@ -14,16 +14,16 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from jaxgpt.checkpoint.stored_model import StoredModel
 from jaxgpt.compat.huggingface.families import LLAMA, Family
 from jaxgpt.compat.huggingface.files import CONFIG, INDEX, NUMPY_TYPES, WEIGHTS
 from jaxgpt.compat.huggingface.settings import family_of, write_settings
 from jaxgpt.compat.huggingface.tensors import parameters
 from jaxgpt.compat.huggingface.tokenizer_files import needs_description, special_token_ids, tokenizer_files
-from jaxgpt.compat.stored_model import StoredModel
 from jaxgpt.config import ModelConfig
 from jaxgpt.errors import UserError
-from jaxgpt.lazy_arrays import each_layer
-from jaxgpt.progress import show_progress
+from jaxgpt.util.lazy_arrays import each_layer
+from jaxgpt.util.progress import show_progress
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxgpt.checkpoint_files import checkpoint_folders, find_checkpoint
+from jaxgpt.checkpoint.format import checkpoint_folders, find_checkpoint
 from jaxgpt.compat.megatron.draft import Draft
 from jaxgpt.errors import UserError
 

@@ -10,7 +10,7 @@ from jaxgpt.compat.megatron.draft import Draft
 from jaxgpt.compat.megatron.flag import refusal
 from jaxgpt.compat.megatron.table import SPLITS
 from jaxgpt.errors import UserError
-from jaxgpt.json_files import LARGEST_BYTES, check_keys, naming, read_json_object
+from jaxgpt.util.json_files import LARGEST_BYTES, check_keys, naming, read_json_object
 
 _PATHS = {"--data-path": "data.path", "--dataset": "data.path"} | {
     f"--{split}-data-path": f"data.{split}_path" for split in SPLITS

@@ -10,7 +10,7 @@ from jaxgpt.compat.megatron.draft import TURNED_OFF, Draft
 from jaxgpt.compat.megatron.flag import refusal
 from jaxgpt.config.setting import Setting
 from jaxgpt.errors import UserError, did_you_mean
-from jaxgpt.json_files import naming, read_json_object
+from jaxgpt.util.json_files import naming, read_json_object
 
 KEYS = {
     "train_batch_size": "train.global_batch_size",

@@ -10,7 +10,7 @@ from jaxgpt.compat.megatron.idle import FP32_STATE, ONE_WAY
 from jaxgpt.config import SETTINGS
 from jaxgpt.config.setting import Setting
 from jaxgpt.errors import UserError
-from jaxgpt.json_files import check_keys, naming
+from jaxgpt.util.json_files import check_keys, naming
 
 _ADAM_SWITCHES = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False, "torch_adam": False}
 _ADAM_NO_EFFECT = {

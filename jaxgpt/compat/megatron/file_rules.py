@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxgpt.checkpoint_files import checkpoint_folders
+from jaxgpt.checkpoint.format import checkpoint_folders
 from jaxgpt.compat.megatron.dialects import GPT2_VOCABULARY
 from jaxgpt.compat.megatron.draft import Draft
 from jaxgpt.compat.megatron.table import TOKENIZERS

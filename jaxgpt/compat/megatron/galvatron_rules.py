@@ -5,7 +5,7 @@ from pathlib import Path
 from jaxgpt.compat.galvatron import ZERO_STAGES, is_galvatron_strategy
 from jaxgpt.compat.megatron.dialects import GALVATRON_MODELS, SIZE_KEYS
 from jaxgpt.compat.megatron.draft import Draft
-from jaxgpt.json_files import read_json_object
+from jaxgpt.util.json_files import read_json_object
 
 _PROFILED_STEPS = 20
 # Galvatron does not read a flag where its strategy file has one of these keys.

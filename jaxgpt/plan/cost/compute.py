@@ -1,10 +1,10 @@
 """Seconds of one device's own work, forward and backward: matmuls at their rate, and the rest at memory's."""
 
+from jaxgpt.cluster.profile import HardwareProfile
 from jaxgpt.model.loss import chunk_tokens
 from jaxgpt.model.recompute import KEPT
 from jaxgpt.plan.cost.memory import layer_kept
 from jaxgpt.plan.cost.share import Share
-from jaxgpt.plan.profiles.hardware import HardwareProfile
 
 _TILE = 128 * 128
 _FP8_GAIN = 1250 / 700

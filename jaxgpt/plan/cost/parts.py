@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgpt.cluster.profile import Group, HardwareProfile
 from jaxgpt.config import Config
 from jaxgpt.kernels.attention import KERNELS
 from jaxgpt.model.attention import choose_attention
@@ -16,7 +17,6 @@ from jaxgpt.parallel.strategy import LayerStrategy, domino_pieces
 from jaxgpt.plan.cost import compute, memory
 from jaxgpt.plan.cost.share import Share
 from jaxgpt.plan.cost.traffic import Traffic, tensor_group
-from jaxgpt.plan.profiles.hardware import Group, HardwareProfile
 from jaxgpt.plan.profiles.model import Measurement
 
 _SECONDS = {"layer": compute.layer_seconds, "embedding": compute.embedding_seconds, "head": compute.head_seconds}

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgpt.cluster.profile import Group
 from jaxgpt.parallel.schedules import timetable
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.cost.parts import Cost, Parts
 from jaxgpt.plan.cost.share import Share
-from jaxgpt.plan.profiles.hardware import Group
 
 # A change of strategy ends one compiled loop and starts another. As a share of a layer's time:
 _NEW_LOOP = 0.05

@@ -2,29 +2,12 @@
 
 import math
 
+from jaxgpt.cluster.profile import Group, Links
 from jaxgpt.parallel.strategy import LayerStrategy
 from jaxgpt.plan.cost.share import Share
-from jaxgpt.plan.profiles.hardware import Group, HardwareProfile, Link, bus_factor
 
 
-class Traffic:
-    def __init__(self, hardware: HardwareProfile) -> None:
-        self._hardware = hardware
-        self._links: dict[tuple[str, Group], Link] = {}
-
-    def seconds(self, collective: str, size: float, group: Group, calls: int = 1) -> float:
-        """`size` is the bytes of the whole array, over all `calls`."""
-        if group.devices == 1:
-            return 0.0
-        if (link := self._links.get((collective, group))) is None:
-            place = (group.devices, group.per_host(self._hardware.devices_per_host), group.stride > 1)
-            link = self._links[collective, group] = self._hardware.nearest_link(collective, *place)
-        return calls * link.latency_seconds + size * bus_factor(collective, group.devices) / link.bytes_per_second
-
-    def exposed(self, seconds: float, behind: float, share: float = 1.0) -> float:
-        """What traffic adds to a step if `share` of it can run beside compute that lasts `behind`."""
-        return seconds - min(share * seconds, behind) * max(2 - self._hardware.overlap_slowdown, 0)
-
+class Traffic(Links):
     def tensor(self, share: Share, sums: int, copies: int, regathers: int = 0) -> float:
         """Passes that sum a branch's parts or its gradient's, and that hand out its input or its gradient."""
         size, group, pieces = share.branch_bytes, tensor_group(share.strategy, share.data), share.pieces

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxgpt.cluster.profile import COLLECTIVES, PRECISIONS, HardwareProfile, Link, Matmul
 from jaxgpt.config import SETTINGS, Config
 from jaxgpt.config.setting import Setting
 from jaxgpt.errors import UserError
-from jaxgpt.json_files import check_keys, naming
 from jaxgpt.kernels.attention import KERNELS
-from jaxgpt.plan.profiles.hardware import COLLECTIVES, PRECISIONS, HardwareProfile, Link, Matmul
 from jaxgpt.plan.profiles.model import PARTS, Measurement, ModelProfile, shape_of
-from jaxgpt.terminal import printable
+from jaxgpt.util.json_files import check_keys, naming
+from jaxgpt.util.terminal import printable
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxgpt.config import CompilerConfig
-from jaxgpt.kernels.spec import DTYPES
-from jaxgpt.parallel.mesh import avoid_unsafe_cache, build_mesh
-from jaxgpt.parallel.strategy import LayerStrategy, Strategy
-from jaxgpt.plan.profiles.hardware import (
+from jaxgpt.cluster.profile import (
     COLLECTIVES,
     Group,
     HardwareProfile,
@@ -27,6 +23,11 @@ from jaxgpt.plan.profiles.hardware import (
     devices_at_hand,
     groups_of,
 )
+from jaxgpt.cluster.runtime import compiler_options
+from jaxgpt.config import CompilerConfig
+from jaxgpt.kernels.spec import DTYPES
+from jaxgpt.parallel.mesh import avoid_unsafe_cache, build_mesh
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.profiles.timing import (
     Alive,
     Tree,
@@ -36,7 +37,6 @@ from jaxgpt.plan.profiles.timing import (
     seconds_in_turns,
     with_progress,
 )
-from jaxgpt.runtime import compiler_options
 
 GROUP_STATISTICS: dict[str, Callable[[list[float]], float]] = {
     "slowest": max,

@@ -13,9 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgpt.cluster.hardware import compute_capability
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config
 from jaxgpt.errors import UserError, divisors
-from jaxgpt.hardware import compute_capability
+from jaxgpt.explain.compiling import compile_without_gpu
+from jaxgpt.explain.hlo import parse_module
+from jaxgpt.explain.roofline import Rates, price_kernels
+from jaxgpt.explain.structure import Landmarks
 from jaxgpt.kernels.dropout import sample_keys
 from jaxgpt.kernels.spec import DTYPES
 from jaxgpt.model.context import Rows, make_rows
@@ -26,12 +31,8 @@ from jaxgpt.parallel.stack import Turn
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.auto import default_budget
 from jaxgpt.plan.cost.share import narrowed
-from jaxgpt.plan.hlo import parse_module
-from jaxgpt.plan.landmarks import Landmarks
 from jaxgpt.plan.profiles.model import Measurement, ModelProfile, shape_of
 from jaxgpt.plan.profiles.timing import Alive, Tree, Workload, repeats_for, seconds_in_turns, with_progress
-from jaxgpt.plan.roofline import Rates, price_kernels
-from jaxgpt.plan.targets import Target, compile_without_gpu
 from jaxgpt.train.step import Trainer
 
 _REPEATS = 2

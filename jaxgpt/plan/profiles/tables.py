@@ -1,8 +1,8 @@
 """Profiles as text."""
 
-from jaxgpt.plan.profiles.hardware import HardwareProfile
+from jaxgpt.cluster.profile import HardwareProfile
 from jaxgpt.plan.profiles.model import ModelProfile
-from jaxgpt.plan.text import columns
+from jaxgpt.util.text import columns
 
 
 def as_text(profile: HardwareProfile | ModelProfile) -> str:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rich.console import Console
 from rich.progress import track
 
-from jaxgpt.train import cluster
+from jaxgpt.cluster import processes
 
 logger = logging.getLogger(__name__)
 Tree = Any
@@ -57,7 +57,7 @@ class Workload:
         carry, inputs = jax.block_until_ready(jax.tree.map(self._place, self._arguments)) if devices else (None, None)
         with ThreadPoolExecutor(max(len(devices), 1)) as pool:
             while True:
-                cluster.barrier("timing")
+                processes.barrier("timing")
                 start, shards = time.perf_counter(), []
                 if devices:
                     carry = self.compiled(carry, inputs)
@@ -92,7 +92,7 @@ def device_seconds(workloads: Sequence[Workload], rounds: int, alive: Alive = No
             {int(device): seconds for found in turn for device, seconds in found.items()}
             for turn in zip(*each, strict=True)
         ]
-        for each in zip(*cluster.gather(own[1:]).values(), strict=True)
+        for each in zip(*processes.gather(own[1:]).values(), strict=True)
     ]
 
 
@@ -112,9 +112,9 @@ def random_like(shape: jax.ShapeDtypeStruct) -> np.ndarray:
 
 def with_progress(items: Sequence[T], description: str, alive: Alive = None) -> Iterator[T]:
     console = Console(stderr=True)
-    if cluster.rank() == 0 and not console.is_terminal:
+    if processes.rank() == 0 and not console.is_terminal:
         logger.info("%s: %d to do.", description, len(items))
-    hidden = cluster.rank() > 0 or not console.is_terminal
+    hidden = processes.rank() > 0 or not console.is_terminal
     # It is drawn only between items, so that it takes no time from them.
     for item in track(items, description, console=console, transient=True, auto_refresh=False, disable=hidden):
         if alive:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxgpt.cluster.hardware import compute_capability
 from jaxgpt.config import Config
-from jaxgpt.hardware import compute_capability
 from jaxgpt.kernels.dropout import drop, fold
 from jaxgpt.kernels.spec import DTYPES
 from jaxgpt.model import counts

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxgpt.plan.sizing.sweep import FIGURES, Row
-from jaxgpt.plan.text import columns
+from jaxgpt.util.text import columns
 
 _MOST_NAMED_LINES = 10
 

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxgpt.cluster.hardware import compute_capability
+from jaxgpt.cluster.runtime import compiler_options
 from jaxgpt.config import Config
 from jaxgpt.errors import UserError, is_out_of_memory
-from jaxgpt.hardware import compute_capability
-from jaxgpt.jax_internals import cudnn_checks_for
 from jaxgpt.plan.profiles.timing import Workload, random_like, seconds_in_turns, with_progress
 from jaxgpt.plan.sizing.blocks import Block
-from jaxgpt.runtime import compiler_options
 from jaxgpt.train.step_memory import require_host_memory
+from jaxgpt.util.jax_internals import cudnn_checks_for
 
 logger = logging.getLogger(__name__)
 

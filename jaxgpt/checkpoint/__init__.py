@@ -1,0 +1,1 @@
+"""Checkpoints: the format, the writer and the reader."""

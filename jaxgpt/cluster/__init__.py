@@ -1,0 +1,1 @@
+"""The machines: joining a job, launchers' variables, the watchdog, devices and their data sheets."""

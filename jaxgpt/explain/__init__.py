@@ -1,0 +1,1 @@
+"""Reading a compiled step: its memory, collectives and time."""

@@ -1,0 +1,192 @@
+"""The collectives, matmuls and copies of a compiled step, for a GPU or a CPU."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxgpt.explain.hlo import Array, Computation, Groups, Instruction, Module, device_groups, numbers, parse_module
+from jaxgpt.explain.structure import Landmarks, Place, is_layer_scope, scope_names
+from jaxgpt.kernels.flash.ranges import WIDEST_FOR_ONE_WALK
+from jaxgpt.train.step import Trainer
+
+COLLECTIVES = {
+    "all-reduce",
+    "all-gather",
+    "reduce-scatter",
+    "all-to-all",
+    "collective-permute",
+    "collective-broadcast",
+}
+# The products of each of our Hopper kernels, by its scope. Both backward ones find the scores again.
+_FLASH_KERNELS = {
+    "flash_forward": ("flash_forward", 2),
+    "flash_dq": ("flash_backward", 3),
+    "flash_dkv": ("flash_backward", 4),
+}
+_MOVES = {"copy", "transpose"}
+_VIEWS = {"parameter", "bitcast", "reshape", "tuple"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation(Place):
+    name: str
+    scope: str
+    dtype: str
+
+    @property
+    def in_layer(self) -> bool:
+        """Whether it is a layer's work, in a loop over layers or unrolled."""
+        return any(loop.over_layers for loop in self.loops) or any(map(is_layer_scope, scope_names(self.scope)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul(Operation):
+    kind: str
+    """`dense`, `blockwise` (a product within that attention), or `cudnn` or `flash` with `_forward` or `_backward`."""
+    flops: int
+    """Of one run. A fused attention kernel's are for the whole sequence x sequence square, as model FLOPs are."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collective(Operation):
+    kind: str
+    bytes: int
+    """Of the whole array on one device: after an all-gather, before a reduce-scatter."""
+    groups: Groups
+    axes: tuple[str, ...]
+    between_hosts: bool
+    asynchronous: bool = False
+    overlapped: tuple[Matmul, ...] = ()
+    """What is scheduled between its start and its done."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy(Operation):
+    """A kernel that only copies or transposes."""
+
+    shape: tuple[int, ...]
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """Each list is in running order."""
+
+    collectives: list[Collective]
+    matmuls: list[Matmul]
+    copies: list[Copy]
+
+    def flops(self, *kinds: str) -> float | None:
+        """What the average device executes in a step: in all matmuls, or in those of some kinds."""
+        chosen = [matmul for matmul in self.matmuls if matmul.kind in kinds or not kinds]
+        if any(matmul.runs is None for matmul in chosen):
+            return None
+        return sum(matmul.flops * (matmul.runs or 0) for matmul in chosen)
+
+
+def read_program(text: str | Module, trainer: Trainer, smallest_copy: int = 2**20) -> Program:
+    """`text` is `compiled.as_text()` for this trainer's step, parsed or not."""
+    module = parse_module(text) if isinstance(text, str) else text
+    found = _Reader(module, Landmarks(trainer)).read(module.entry, Place())
+    return Program(
+        [operation for operation in found if isinstance(operation, Collective)],
+        [operation for operation in found if isinstance(operation, Matmul)],
+        [operation for operation in found if isinstance(operation, Copy) and operation.bytes >= smallest_copy],
+    )
+
+
+@dataclass(frozen=True)
+class _Reader:
+    module: Module
+    landmarks: Landmarks
+
+    def read(self, name: str, place: Place) -> list[Operation]:
+        computation = self.module.computations[name]
+        found: list[Operation] = []
+        started: dict[str, range] = {}
+
+        def finish(own: range) -> None:
+            between = tuple(operation for operation in found[own.stop :] if isinstance(operation, Matmul))
+            for index in own:
+                if isinstance(operation := found[index], Collective):
+                    found[index] = replace(operation, asynchronous=True, overlapped=between)
+
+        for instruction in computation.values():
+            if instruction.opcode.endswith("-done"):
+                finish(started.pop(instruction.operands[0], range(0)))
+                continue
+            first = len(found)
+            found += self._operations(instruction, computation, place)
+            # JAX 0.10 keeps the name "start" on a collective that it has made synchronous.
+            if instruction.opcode.endswith("-start") and not instruction.find(r'("is_sync": ?true)'):
+                started[instruction.name] = range(first, len(found))
+        for own in started.values():  # these end in the next trip of the loop
+            finish(own)
+        return found
+
+    def _operations(self, instruction: Instruction, computation: Computation, place: Place) -> Iterable[Operation]:
+        opcode = instruction.opcode.removesuffix("-start")
+        if opcode in ("while", "conditional"):
+            for called, inside in self.landmarks.nested(instruction, place):
+                yield from self.read(called, inside)
+        elif opcode == "copy" or (opcode == "fusion" and self._only_moves(instruction)):
+            array = computation[instruction.operands[0]].arrays[0]
+            yield Copy(**_common(instruction, array, place), shape=array.shape, bytes=array.bytes)
+        elif opcode in ("fusion", "async", "call"):
+            inner = self.read(*self.landmarks.nested(instruction, place)[0])
+            # Within a fusion, a copy is only a way to index.
+            yield from (operation for operation in inner if opcode != "fusion" or not isinstance(operation, Copy))
+        elif opcode in COLLECTIVES:
+            yield self._collective(instruction, _inputs(instruction, computation), place)
+        elif matmul := find_matmul(instruction, computation, place):
+            yield matmul
+
+    def _only_moves(self, fusion: Instruction) -> bool:
+        opcodes = {inner.opcode for inner in self.module.computations[fusion.called("calls")[0]].values()} - _VIEWS
+        return bool(opcodes) and opcodes <= _MOVES
+
+    def _collective(self, instruction: Instruction, inputs: list[Array], place: Place) -> Collective:
+        kind, groups = instruction.opcode.removesuffix("-start"), device_groups(instruction, self.landmarks.devices)
+        return Collective(
+            **_common(instruction, max(inputs, key=lambda array: array.bytes), place),
+            kind=kind,
+            bytes=sum(array.bytes for array in inputs) * (len(groups[0]) if kind == "all-gather" else 1),
+            groups=groups,
+            axes=self.landmarks.axes(groups, instruction.scope, place),
+            between_hosts=self.landmarks.between_hosts(groups),
+        )
+
+
+def find_matmul(instruction: Instruction, computation: Computation, place: Place) -> Matmul | None:
+    if instruction.opcode not in ("dot", "custom-call"):
+        return None
+    target, inputs = instruction.target or "", _inputs(instruction, computation)
+    flash = [_FLASH_KERNELS[name] for name in scope_names(instruction.scope) if name in _FLASH_KERNELS]
+    if target.startswith("__cudnn$fmha"):
+        scores = math.prod(numbers(instruction.find(r'"intermediate_tensor_shape".*?"dimensions": ?\[(.*?)\]')))
+        # The backward kernel finds the scores again, and then has four products of its own.
+        kind, products = ("cudnn_backward", 5) if target.endswith("Backward") else ("cudnn_forward", 2)
+        flops = 2 * products * scores * inputs[0].shape[-1]
+    elif target.startswith("mosaic_gpu") and flash:
+        (kind, products), queries = flash[0], inputs[0]
+        products += flash[0] == _FLASH_KERNELS["flash_dkv"] and queries.shape[-1] > WIDEST_FOR_ONE_WALK
+        flops = 2 * products * queries.size * queries.shape[1]
+    elif target.startswith("__cublas") or not target:
+        contracted, batched = (
+            numbers(instruction.find(rf'lhs_{role}_dim(?:s=\{{|ensions": ?\[)([^\]}}]*)'))
+            for role in ("contracting", "batch")
+        )
+        kind = "blockwise" if batched or any(loop.name == "attention" for loop in place.loops) else "dense"
+        flops = 2 * instruction.arrays[0].size * math.prod(inputs[0].shape[axis] for axis in contracted)
+    else:
+        return None
+    return Matmul(**_common(instruction, inputs[0], place), kind=kind, flops=flops)
+
+
+def _inputs(instruction: Instruction, computation: Computation) -> list[Array]:
+    return [array for name in instruction.operands for array in computation[name].arrays]
+
+
+def _common(instruction: Instruction, array: Array, place: Place) -> dict[str, Any]:
+    return {"name": instruction.name, "scope": instruction.scope, "dtype": array.dtype, **vars(place)}

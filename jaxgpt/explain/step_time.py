@@ -1,0 +1,83 @@
+"""Where a compiled step's time goes, as modelled: its kernels, collectives that are not hidden, and idle stages."""
+
+import collections
+from dataclasses import dataclass
+
+from jaxgpt.cluster.hardware import Card
+from jaxgpt.cluster.profile import Group, HardwareProfile, Links
+from jaxgpt.explain.hlo import Module
+from jaxgpt.explain.program import Collective, Program
+from jaxgpt.explain.roofline import Kernel, Rates, price_kernels
+from jaxgpt.explain.structure import Landmarks, scope_names
+from jaxgpt.model.counts import flops_per_token
+from jaxgpt.parallel.schedules import timetable
+from jaxgpt.parallel.strategy import Strategy
+from jaxgpt.train.step import Trainer
+
+# An all-to-all sends as much as an all-gather does.
+_LINKS = {
+    "all-reduce": "all_reduce",
+    "all-gather": "all_gather",
+    "all-to-all": "all_gather",
+    "reduce-scatter": "reduce_scatter",
+    "collective-permute": "send",
+    "collective-broadcast": "send",
+}
+
+
+@dataclass(frozen=True)
+class StepTime:
+    by_kind: dict[str, float]
+    """Seconds, the largest first."""
+    unpriced: list[str]
+    """What takes time that is in none of them."""
+    mfu: float
+    kernels: list[Kernel]
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.by_kind.values())
+
+
+def model_step_time(
+    module: Module, program: Program, trainer: Trainer, card: Card, hardware: HardwareProfile
+) -> StepTime:
+    config, strategy = trainer.config, trainer.strategy
+    kernels = price_kernels(module, Landmarks(trainer), Rates.of(card))
+    by_kind: dict[str, float] = collections.defaultdict(float)
+    for kernel in kernels:
+        by_kind[kernel.kind] += kernel.step_seconds
+    unpriced = [kernel.unpriced for kernel in kernels if kernel.unpriced]
+    if program.collectives:
+        links, each_run = Links(hardware), {kernel.name: kernel.seconds for kernel in kernels}
+        by_kind["collectives, where not hidden"] = sum(_exposed(each, links, each_run) for each in program.collectives)
+    if strategy.pipeline > 1:
+        by_kind["idle pipeline stages"] = _idle_seconds(kernels, strategy)
+    if any(kernel.place.in_conditional or any(loop.trips is None for loop in kernel.place.loops) for kernel in kernels):
+        unpriced.append("the wait for the host at each branch, and at each trip of a loop whose length the run decides")
+    flops = strategy.global_batch_size * config.model.seq_length * flops_per_token(config.model) / strategy.devices
+    mfu = flops / sum(by_kind.values()) / card.peak_flops(config.train.precision)
+    return StepTime(
+        dict(sorted(by_kind.items(), key=lambda item: -item[1])), list(dict.fromkeys(unpriced)), mfu, kernels
+    )
+
+
+def _exposed(collective: Collective, links: Links, kernel_seconds: dict[str, float]) -> float:
+    """Each matmul's time hides only one collective, so it is used up."""
+    ranks = sorted(collective.groups[0])
+    group = Group(len(ranks), max(ranks[1] - ranks[0], 1) if len(ranks) > 1 else 1)
+    seconds = links.seconds(_LINKS[collective.kind], collective.bytes, group)
+    behind = 0.0
+    for matmul in collective.overlapped:
+        used = min(kernel_seconds.get(matmul.name, 0.0), seconds - behind)
+        kernel_seconds[matmul.name], behind = kernel_seconds.get(matmul.name, 0.0) - used, behind + used
+    return links.exposed(seconds, behind) * (1 if collective.runs is None else collective.runs)
+
+
+def _idle_seconds(kernels: list[Kernel], strategy: Strategy) -> float:
+    """Kernels' times are means over the stages. In lock step, all wait for the longest chunk, and for the head."""
+    layers = sum(kernel.step_seconds for kernel in kernels if any(loop.over_layers for loop in kernel.place.loops))
+    head = sum(kernel.step_seconds for kernel in kernels if "head" in scope_names(kernel.scope))
+    table = timetable(strategy.schedule, strategy.pipeline, strategy.micro_batches, strategy.virtual_stages)
+    unevenness = max(strategy.stage_layers) * len(strategy.stage_layers) / sum(strategy.stage_layers)
+    return layers * (unevenness / (1 - table.idle_share()) - 1) + head * (strategy.pipeline - 1)

@@ -1,0 +1,114 @@
+"""What a compiled step's text leaves out, and its strategy knows: the names of axes, and run-time trip counts."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxgpt.explain.hlo import Groups, Instruction
+from jaxgpt.parallel.mesh import STAGE, Layout
+from jaxgpt.train.step import Trainer
+
+_SCAFFOLDING = re.compile(r"|while|body|cond|branch_\d+_fun|closed_call|shard_map|checkpoint|rematted_computation")
+
+
+def scope_names(scope: str) -> list[str]:
+    """The names that the model gave, from a name stack that is mostly JAX's transformations."""
+    scope = re.sub(r"/\(([^:]*):.*", r"/\1", scope)  # of merged instructions, "a/(b/c:d/e)", the first speaks for all
+    parts = (re.sub(r"jit\([^()]*\)|\w+\(|\)", "", part) for part in scope.split("/"))
+    return [part for part in parts if not _SCAFFOLDING.fullmatch(part)]
+
+
+def is_layer_scope(name: str) -> bool:
+    return name.startswith(("layer_", "layers_"))
+
+
+@dataclass(frozen=True)
+class Loop:
+    name: str
+    """`micro-batches`, a pipeline's `ticks`, or the scope around it: `layers_0-11`, `layers_0-11_backward`, `head`."""
+    trips: int | None
+    """None where only the run knows, as for the layers of a pipeline's tick."""
+
+    @property
+    def over_layers(self) -> bool:
+        return is_layer_scope(self.name)
+
+    def __str__(self) -> str:
+        return self.name if self.trips is None else f"{self.name} x{self.trips}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an instruction stands in the program."""
+
+    loops: tuple[Loop, ...] = ()
+    """Outermost first."""
+    in_conditional: bool = False
+    runs: float | None = 1.0
+    """Times that a device runs it in a step with a full batch, averaged over a pipeline's stages. None if unknown."""
+
+
+class Landmarks:
+    def __init__(self, trainer: Trainer) -> None:
+        self._strategy, self._mesh, self._vocabulary = trainer.strategy, trainer.mesh, trainer.storage.vocabulary
+        self._segments = {segment.name: segment for segment in trainer.objective().form.segments}
+        self._hosts = [(getattr(device, "slice_index", 0), device.process_index) for device in self._mesh.devices.flat]
+        self._turns = self._strategy.micro_batches / self._strategy.pipeline
+        self.devices = self._strategy.devices
+
+    def nested(self, instruction: Instruction, place: Place) -> list[tuple[str, Place]]:
+        """The computations that a loop, a conditional or a call runs, and where each stands."""
+        if instruction.opcode == "while":
+            trips = instruction.find(r'"known_trip_count": ?\{"n": ?"(\d+)"')
+            inside = self._in_loop(place, instruction.scope, int(trips) if trips else None)
+            return [(instruction.called("body")[0], inside)]
+        if instruction.opcode == "conditional":
+            branches = instruction.called("branch_computations") or [
+                instruction.called(f"{value}_computation")[0] for value in ("false", "true")
+            ]
+            return [(branch, self._in_branch(place, is_true=number > 0)) for number, branch in enumerate(branches)]
+        return [((instruction.called("calls") or instruction.called("to_apply"))[0], place)]
+
+    def _in_loop(self, place: Place, scope: str, trips: int | None) -> Place:
+        outermost = "ticks" if self._strategy.pipeline > 1 else "micro-batches"
+        name = (scope_names(scope) or [outermost if scope and not place.loops else "loop"])[-1]
+        segment = self._segments.get(name.removesuffix("_backward"))
+        runs = None
+        if trips is not None and place.runs is not None:
+            runs = place.runs * trips
+        elif segment:
+            runs = self._turns * int((segment.numbers >= 0).sum())
+        elif name == "micro-batches":  # while the batch ramps up, the run decides how many
+            runs = self._turns
+        return replace(place, loops=(*place.loops, Loop(name, trips)), runs=runs)
+
+    def _in_branch(self, place: Place, is_true: bool) -> Place:
+        """In a tick, a true branch is the first or last stage's extra work. Any other branch counts as always run."""
+        runs = place.runs
+        if runs and not place.in_conditional and [loop.name for loop in place.loops] == ["ticks"]:
+            runs = self._turns if is_true else runs - self._turns
+        return replace(place, in_conditional=True, runs=runs)
+
+    def axes(self, groups: Groups, scope: str, place: Place) -> tuple[str, ...]:
+        """Which of `stage`, `data` and `tensor` the groups span, as the layer that owns the collective sees them."""
+        coordinates = np.unravel_index(np.array(groups), self._mesh.devices.shape)
+        spanned = {
+            axis for axis, along in zip(self._mesh.axis_names, coordinates, strict=True) if np.ptp(along, axis=1).any()
+        }
+        layout = self._owner([*(loop.name for loop in place.loops), *scope_names(scope)], spanned - {STAGE})
+        named = {"stage": (STAGE,), "data": layout.data, "tensor": layout.tensor}
+        return tuple(name for name, axes in named.items() if spanned.intersection(axes))
+
+    def between_hosts(self, groups: Groups) -> bool:
+        return any(len({self._hosts[device] for device in group}) > 1 for group in groups)
+
+    def _owner(self, names: list[str], spanned: set[str]) -> Layout:
+        for name in names:
+            if segment := self._segments.get(name.removesuffix("_backward")):
+                return segment.layout
+            if name in ("embedding", "head"):
+                return self._vocabulary
+        # What is left mostly gathers weights or reduces gradients, over some layer's data axis.
+        layouts = [self._vocabulary, *(segment.layout for segment in self._segments.values())]
+        return max(layouts, key=lambda layout: (set(layout.data) == spanned, set(layout.tensor) == spanned))

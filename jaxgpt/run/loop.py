@@ -1,0 +1,206 @@
+"""The training loop: step, log, save, evaluate, and stop when asked.
+
+The host stays one step ahead of the devices. It launches step n + 1 before it reads step n's metrics, and catches up
+only where it needs the state itself: to save, to evaluate, or to stop.
+"""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from typing import Any, NoReturn
+
+import jax
+
+from jaxgpt.checkpoint.writer import CheckpointWriter
+from jaxgpt.cluster import processes
+from jaxgpt.cluster.watchdog import Watchdog
+from jaxgpt.config import Config
+from jaxgpt.data.run_data import RunData
+from jaxgpt.data.samples import Samples
+from jaxgpt.errors import UserError
+from jaxgpt.run.divergence import Divergence
+from jaxgpt.run.prefetch import evaluation_batches, training_batches
+from jaxgpt.run.signals import StopRequests
+from jaxgpt.telemetry.metrics import Metrics
+from jaxgpt.telemetry.stopwatch import Stopwatch, Tracer
+from jaxgpt.train.batch import Batch
+from jaxgpt.train.progress import Course, Progress
+from jaxgpt.train.state import TrainState
+from jaxgpt.train.step import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Loop:
+    config: Config
+    trainer: Trainer
+    data: RunData
+    course: Course
+    progress: Progress
+    checkpoints: CheckpointWriter | None
+    metrics: Metrics
+    stop: StopRequests
+    watchdog: Watchdog
+    stopwatch: Stopwatch
+    tracer: Tracer
+
+    def __post_init__(self) -> None:
+        self._divergence = Divergence(self.config)
+        self._unread: tuple[tuple[int, int], Future[dict[str, Any]]] | None = None
+        self._save_due = False
+        self._steps_before, self._seconds_before = self.progress.step, self.stopwatch.training_seconds()
+
+    def seconds_per_step(self) -> float:
+        """The mean over this start's steps."""
+        return (self.stopwatch.training_seconds() - self._seconds_before) / (self.progress.step - self._steps_before)
+
+    def early_stop(self) -> str | None:
+        """After `run`: what ended this start before the end of the run, if anything did."""
+        step, train = self.progress.step, self.config.train
+        if (reason := self.stop.reason(step)) or step == self.course.last_step:
+            return reason
+        if train.exit_at_iter and step >= train.exit_at_iter:
+            return f"train.exit_at_iter={train.exit_at_iter}"
+        return f"train.exit_interval={train.exit_interval}"
+
+    def run(self, state: TrainState) -> TrainState:
+        """Train to the end of the course, or until something asks for a stop. The last step is saved."""
+        if self.progress.step == 0 and self.config.checkpoint.save_initial:
+            self._save(state)
+        self._evaluate_if_due(state)  # an earlier start may have ended between this step's save and its evaluation
+        with closing(self.tracer):
+            state = self._train(state)
+        if self.progress.step == self.course.last_step and self._divergence.steps > 1:
+            self._give_up()
+        self._save(state)
+        self._evaluate_if_due(state)
+        self._finish_saving()
+        if self._divergence.steps:
+            logger.warning("The gradient was not finite at the last step, so no older checkpoint was deleted.")
+        return state
+
+    def _train(self, state: TrainState) -> TrainState:
+        steps = range(self.progress.step + 1, self.course.stop_step + 1)
+        interval = self.config.checkpoint.interval
+        self.stopwatch.switch("step")
+        with closing(
+            training_batches(self.trainer, self.data.train, self.course, self.config.data.num_workers)
+        ) as batches:
+            for step, span in zip(steps, self.course, strict=False):
+                self.watchdog.progress(f"step {step}")
+                if self.tracer.changes_before(step):
+                    self._catch_up()
+                    self.tracer.toggle()
+                batch = self._next_batch(batches, state)
+                with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                    state, metrics = self.trainer.step(state, batch)
+                reading = self.metrics.read(metrics)
+                self._catch_up()
+                self._unread = span, reading
+                if self.stop.reason(step):
+                    break
+                self._save_due |= interval > 0 and step % interval == 0
+                if self._save_due or self._evaluation_due(step):
+                    self._catch_up()
+                    # While gradients are not finite the weights are suspect, so the save waits for a good step.
+                    if self._save_due and not self._divergence.steps:
+                        self._save(state)
+                    self._evaluate_if_due(state)
+                    if self.stop.reason(step):
+                        break
+            self._catch_up()
+        return state
+
+    def _next_batch(self, batches: Iterator[Batch], state: TrainState) -> Batch:
+        try:
+            with self.stopwatch.charging("data"):
+                return next(batches)
+        except (UserError, OSError):
+            # Bad data need not cost the steps before it. Other processes would not join this save, though.
+            if not processes.joined():
+                self._catch_up()
+                self._save(state)
+            raise
+
+    def _catch_up(self) -> None:
+        """Wait for the step whose metrics are unread, if there is one, and account for it."""
+        if self._unread is None:
+            return
+        ((trained, size), reading), self._unread = self._unread, None
+        values, progress = reading.result(), self.progress
+        progress.step += 1
+        progress.trained_samples = trained + size
+        progress.consumed_samples = self.course.positions(trained + size - 1) + 1
+        progress.skipped_steps += values["skipped"]
+        self._divergence.observe(values, self.course.positions(trained))
+        self.metrics.step(progress, size, values, force=self._divergence.hopeless)
+        if self.checkpoints:
+            self.checkpoints.check()
+        if self._divergence.hopeless:
+            self._give_up()
+
+    def _give_up(self) -> NoReturn:
+        self._finish_saving()
+        saved_step = self.checkpoints.newest_step if self.checkpoints else None
+        raise self._divergence.error(self.progress.step, self.progress.consumed_samples, saved_step)
+
+    def _save(self, state: TrainState) -> None:
+        self._save_due = False
+        if self.checkpoints is None or self.checkpoints.newest_step == self.progress.step:
+            return
+        self._finish_saving()
+        self.watchdog.progress(f"saving step {self.progress.step}")
+        with self.stopwatch.charging("checkpoint"):
+            line = self.metrics.sync()
+            self.progress.seconds = self.stopwatch.seconds()
+            exported = self.trainer.export_state(state)
+            reached = {"progress": dataclasses.asdict(self.progress), "last_metrics_line": line}
+            self.checkpoints.save(exported, reached, prune=not self._divergence.steps)
+
+    def _finish_saving(self) -> None:
+        if self.checkpoints is not None:
+            self.watchdog.progress(f"waiting for the checkpoint of step {self.checkpoints.newest_step}")
+            with self.stopwatch.charging("checkpoint"):
+                self.checkpoints.wait()
+
+    def _evaluation_due(self, step: int) -> bool:
+        train = self.config.train
+        due = step == self.course.last_step or (step > 0 and step % train.eval_interval == 0)
+        return due and train.eval_iters > 0 and self.metrics.last_evaluation.get("step") != step
+
+    def _evaluate_if_due(self, state: TrainState) -> None:
+        """Validate, and at the last step also test. A stop request cuts it short, and the next start does it whole."""
+        step = self.progress.step
+        if not self._evaluation_due(step) or self.stop.reason(step):
+            return
+        losses = {}
+        with self.stopwatch.charging("evaluation"):
+            spans = self.course.evaluation_spans(step)
+            sums = {name: self._loss_sum(state, samples, spans) for name, samples in self.data.valid.items()}
+            if sums:
+                losses["valid_loss"] = _mean(*map(sum, zip(*sums.values(), strict=True)))
+            if len(sums) > 1:
+                losses |= {f"valid_loss/{name}": _mean(*pair) for name, pair in sums.items()}
+            if step == self.course.last_step and self.data.test is not None:
+                losses["test_loss"] = _mean(*self._loss_sum(state, self.data.test, self.course.evaluation_spans()))
+        if losses and not self.stop.reason(step):
+            self.metrics.evaluation(step, losses)
+
+    def _loss_sum(self, state: TrainState, samples: Samples, spans: list[tuple[int, int]]) -> tuple[float, float]:
+        results: list[tuple[jax.Array, jax.Array]] = []
+        with closing(evaluation_batches(self.trainer, samples, spans, self.config.data.num_workers)) as batches:
+            for batch in batches:
+                self.watchdog.progress(f"evaluating step {self.progress.step}")
+                results.append(self.trainer.evaluate(state, batch))
+                jax.block_until_ready(results[-2:-1])
+                if self.stop.reason(self.progress.step):
+                    break
+        return sum(float(loss) for loss, _ in results), sum(float(tokens) for _, tokens in results)
+
+
+def _mean(loss_sum: float, tokens: float) -> float:
+    return loss_sum / tokens if tokens else math.nan

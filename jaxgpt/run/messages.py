@@ -1,0 +1,137 @@
+"""What a job says before its first step and after its last."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import multihost_utils
+
+from jaxgpt.cluster import processes
+from jaxgpt.cluster.memory_use import peak_memory_bytes
+from jaxgpt.config import Config
+from jaxgpt.data.run_data import RunData
+from jaxgpt.data.tokenizer import Tokenizer
+from jaxgpt.errors import counted
+from jaxgpt.model.counts import parameter_count
+from jaxgpt.parallel.strategy import Strategy
+from jaxgpt.run import resume
+from jaxgpt.run.loop import Loop
+from jaxgpt.run.start import Start
+from jaxgpt.telemetry.display import named_losses
+from jaxgpt.train.progress import Course
+from jaxgpt.train.step import Trainer
+from jaxgpt.util.terminal import show
+
+logger = logging.getLogger(__name__)
+
+
+def facts(config: Config, strategy: Strategy, trainer: Trainer, course: Course) -> dict[str, Any]:
+    """What config.json tells of the run beyond its settings."""
+    return {
+        "parameters": parameter_count(config.model),
+        "device": jax.devices()[0].device_kind,
+        "processes": jax.process_count(),
+        "layout": str(strategy),
+        "pipeline": {
+            "schedule": strategy.schedule,
+            "stages": strategy.pipeline,
+            "micro_batches": strategy.micro_batches,
+            "virtual_stages": strategy.virtual_stages,
+        },
+        "attention": trainer.attention.kernel.name,
+        "last_step": course.last_step,
+    }
+
+
+def introduce(
+    config: Config,
+    strategy: Strategy,
+    trainer: Trainer,
+    start: Start,
+    course: Course,
+    data: RunData,
+    workdir: Path | None,
+) -> None:
+    model, device, attention = config.model, jax.devices()[0], trainer.attention
+    precision = config.train.precision + ", with fp8 matmuls" * config.train.fp8
+    layers = counted(model.num_layers, "layer")
+    logger.info(
+        f"Model: {parameter_count(model):,} parameters; {layers}, hidden {model.hidden_size}, "
+        f"sequence {model.seq_length}, vocabulary {model.vocab_size:,}; {precision}."
+    )
+    logger.info("Layout (%s): %s.", device.device_kind, strategy)
+    slow = device.platform == "gpu" and not attention.kernel.is_fused
+    level, cost = (logging.WARNING, ", which is slower than flash attention") if slow else (logging.INFO, "")
+    logger.log(level, "Attention: %s%s (%s).", attention.kernel.name, cost, attention.reason.rstrip("."))
+    if config.train.fp8 and device.platform == "cpu":
+        logger.info("A CPU has no fp8 matmuls. It rounds their operands as a GPU would, and gains no speed by it.")
+    tokens = course.trained_at_end * model.seq_length
+    passes = tokens / sum(part.tokens for part in data.train.parts)
+    logger.info(f"Length: {course.last_step:,} steps, {tokens:,} tokens, {passes:.3g} passes over the training data.")
+    if len(data.train.parts) > 1:
+        most, name = max(zip(data.train.epochs, (part.name for part in data.train.parts), strict=True))
+        logger.info("The most repeated dataset is %s, with %.3g passes.", name, most)
+    if config.train.eval_iters and not data.valid:
+        logger.info("There is no validation data, so there will be no validation loss.")
+    if start.checkpoint:
+        logger.info("Resuming from step %d (%s).", start.checkpoint.step, start.checkpoint.path)
+        resume.log_changes(config, start.checkpoint)
+        if not start.with_optimizer:
+            logger.warning("checkpoint.load_optimizer=False: Adam's moments and the schedule start afresh.")
+    elif start.weights:
+        logger.info("Starting from the weights, architecture and tokenizer of %s.", config.checkpoint.init_from)
+        if "optimizer.lr" not in config.chosen:
+            logger.warning(
+                "The learning rate, %g, comes from the config %s. A rate for training from scratch can wreck a trained "
+                "model in a few steps. Set optimizer.lr: fine-tuning usually takes 1e-5 to 1e-4.",
+                *(config.optimizer.lr, config.name),
+            )
+    if workdir is not None and not (start.checkpoint and start.checkpoint.path.is_relative_to(workdir)):
+        logger.info("This is a new run, in %s.", workdir)
+    for note in course.notes():
+        logger.info(note)
+    for sentence in config.idle_settings():
+        logger.warning(sentence)
+
+
+def conclude(loop: Loop, first_step: int, workdir: Path | None, early: str | None) -> None:
+    step = loop.progress.step
+    saved = (
+        f" It is saved in {workdir / 'checkpoints' / str(step)}."
+        if workdir and loop.checkpoints
+        else " Nothing was saved."
+    )
+    if loop.stop.reason(step):
+        logger.info("Stopped at step %d: %s.%s", step, early, saved)
+    elif step == first_step == loop.course.last_step:
+        logger.info("The run has already reached its end, at step %d. To go on, make it longer (train.iters).", step)
+    elif step == first_step:
+        logger.info("The run is already at step %d. To go on, raise or unset train.exit_at_iter.", step)
+    elif early:
+        logger.info("Stopped at step %d, as %s asks.%s", step, early.partition("=")[0], saved)
+    else:
+        logger.info("Finished at step %d.%s", step, saved)
+    if step > first_step:
+        logger.info("Time%s: %s.", ", with earlier starts" if first_step else "", loop.stopwatch)
+        logger.info(
+            "A step took %.1f ms. Peak memory: %.2f GiB.", 1000 * loop.seconds_per_step(), peak_memory_bytes() / 2**30
+        )
+    result = loop.metrics.last_evaluation
+    if processes.rank() == 0 and result.get("step") == step and loop.config.log.format in ("auto", "plain"):
+        show(f"step {step}: {', '.join(f'{name} loss {loss:.4f}' for name, loss in named_losses(result))}")
+
+
+def show_sample(config: Config, weights: Any, tokenizer: Tokenizer, workdir: Path | None) -> None:
+    from jaxgpt.inference.generate import sample_text
+
+    weights = multihost_utils.process_allgather(weights, tiled=True) if processes.joined() else jax.device_get(weights)
+
+    def sample() -> None:
+        text = sample_text(config.model, weights, tokenizer, config.log.sample_tokens, config.train.seed)
+        if workdir is not None:
+            (workdir / "sample.txt").write_text(text, encoding="utf-8", errors="replace")
+        logger.info("A sample of %d tokens:", config.log.sample_tokens)
+        show(text)
+
+    processes.from_first(sample)

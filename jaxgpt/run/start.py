@@ -1,0 +1,151 @@
+"""Where a run starts: from its own checkpoint, another run's, a model's weights, or a seed."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxgpt.checkpoint.format import SavedCheckpoint, checkpoint_folders, find_checkpoint
+from jaxgpt.checkpoint.reader import newest_whole
+from jaxgpt.cluster import processes
+from jaxgpt.config import Config, ModelConfig
+from jaxgpt.data.hub import commit_of
+from jaxgpt.data.run_data import RunData
+from jaxgpt.data.tokenizer import Tokenizer
+from jaxgpt.errors import UserError
+from jaxgpt.run import resume, vocabulary
+from jaxgpt.run.settings import drop_spent_keys
+from jaxgpt.run.strategy import load_strategy
+from jaxgpt.train.progress import Course, Progress
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    config: Config
+    """With the architecture, tokenizer and vocabulary settled."""
+    tokenizer: Tokenizer
+    checkpoint: SavedCheckpoint | None = None
+    with_optimizer: bool = False
+    is_own: bool = False
+    """Whether the checkpoint is the workdir's."""
+    damaged: tuple[Path, ...] = ()
+    """The workdir's checkpoints that are newer than `checkpoint`, and not whole."""
+    weights: Callable[[Any], Any] | None = None
+    """For `checkpoint.init_from`: gives the parameters, sharded as its argument says."""
+
+    def progress(self) -> Progress:
+        return Progress(**self.checkpoint.description["progress"]) if self.checkpoint else Progress()
+
+    def metrics_proof(self) -> str | None:
+        """A line that the workdir's metrics must have to be this run's. None if they are, and empty if they are not."""
+        if self.checkpoint is None:
+            return ""
+        return None if self.is_own else self.checkpoint.description.get("last_metrics_line", "")
+
+    def open_data(self, config: Config) -> tuple[Course, RunData]:
+        """`config` is this start's, with the batch size that the strategy settled."""
+        progress = self.progress()
+        if self.checkpoint:
+            config = vocabulary.for_data(config, self.checkpoint)
+        course = Course(config, progress)
+        pinned = self.checkpoint.data_order if self.checkpoint else None
+        return course, RunData(config, *course.split_sizes(), pinned, progress.consumed_samples)
+
+
+def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Start:
+    """Only reads. Every process calls it; `verify` has them check every byte of the checkpoint."""
+    asked = config.checkpoint
+    own = processes.from_first(lambda: [str(folder) for folder in checkpoint_folders(workdir)] if workdir else [])
+    folders = [Path(folder) for folder in own]
+    if asked.resume_from and not own and not (folders := checkpoint_folders(asked.resume_from)):
+        find_checkpoint(asked.resume_from)  # says so, if it is a run with nothing saved
+        raise UserError(
+            f"checkpoint.resume_from={asked.resume_from} is neither a workdir nor a checkpoint. Check the path. "
+            "For a Hugging Face model, use checkpoint.init_from."
+        )
+    if not folders:
+        return _from_model(config, asked.init_from) if asked.init_from else Start(*vocabulary.from_config(config))
+
+    saved, damaged = newest_whole(folders) if verify else (SavedCheckpoint(folders[0]), [])
+    if workdir is not None:
+        config = drop_spent_keys(config, workdir, saved)
+        asked = config.checkpoint
+    source = asked.resume_from or asked.init_from
+    superseded = bool(own and source and workdir and Path(source).expanduser().resolve() != workdir.resolve())
+    if superseded:
+        key = "resume_from" if asked.resume_from else "init_from"
+        logger.info("The workdir has a checkpoint, so checkpoint.%s=%s no longer applies.", key, source)
+    if asked.init_from:
+        config = _adopt(_as_begun(config, saved), saved.model, saved.path)
+    config, tokenizer = vocabulary.from_checkpoint(config, saved)
+    resume.check_same_model(config, saved)
+    start = Start(config, tokenizer, saved, with_optimizer=asked.load_optimizer or superseded or not asked.resume_from)
+    return dataclasses.replace(start, is_own=True, damaged=tuple(damaged)) if own else start
+
+
+def open_run_data(config: Config, workdir: Path | None = None) -> RunData:
+    """The samples that `train` would read with this config in this workdir, numbered by their place in the order."""
+    start = find_start(config, workdir, verify=False)
+    config = start.config
+    if workdir is None and config.parallel.strategy not in (None, "auto"):  # the file states the batch size
+        config, _ = load_strategy(config, jax.device_count())
+    return start.open_data(config)[1]
+
+
+def _from_model(config: Config, name: str) -> Start:
+    from jaxgpt.run.models import open_model
+
+    model = open_model(name)
+    if len(commits := set(processes.gather(commit_of(name)).values())) > 1:
+        raise UserError(
+            f"The hosts have different commits of {name} in their caches. Name one, as in "
+            f"checkpoint.init_from={name.partition('@')[0]}@{min(commits)}."
+        )
+    for key in resume.DROPOUT:
+        if key not in config.chosen and (theirs := getattr(model.config, key.removeprefix("model."))) != config[key]:
+            logger.info("%s was trained with %s=%g. This run has the config's %g.", name, key, theirs, config[key])
+    return Start(*vocabulary.from_model(_adopt(config, model.config, name), model, name), weights=model.weights)
+
+
+def _contradicting(config: Config, architecture: dict[str, Any]) -> list[str]:
+    """The keys that the user has set otherwise. A vocabulary of 0 asks for none in particular."""
+    given = [key for key in architecture if key in config.chosen and config.stated.get(key) is not None]
+    return [key for key in given if config[key] != architecture[key] and (key, config[key]) != ("model.vocab_size", 0)]
+
+
+def _as_begun(config: Config, saved: SavedCheckpoint) -> Config:
+    """A fine-tuning run keeps its model against settings that it began without, as version 0.1.0 dropped a file's."""
+    late = set(_contradicting(config, resume.architecture(saved.model)))
+    if config.model.seq_length > saved.model.max_position_embeddings and not config.data.allow_new_order:
+        late.add("model.seq_length")
+    else:
+        late.discard("model.max_position_embeddings")
+    late = (late & config.chosen).difference(saved.description.get("flags", ()))
+    for key in sorted(late):
+        logger.warning("%s=%s has no effect: the run began with %s.", key, config[key], saved.settings[key])
+    return dataclasses.replace(config, chosen=config.chosen - late)
+
+
+def _adopt(config: Config, model: ModelConfig, source: str | Path) -> Config:
+    """The config with a model's architecture in place of the preset's."""
+    theirs = resume.architecture(model)
+    length = config.model.seq_length
+    if model.position_embedding_type == "rope":
+        if "model.seq_length" in config.chosen:
+            theirs["model.max_position_embeddings"] = max(length, model.max_position_embeddings)
+        theirs |= {key: config[key] for key in _contradicting(config, theirs) if key in resume.ROPE_CONTEXT}
+    clashes = [f"{key}={config[key]} (it has {theirs[key]})" for key in _contradicting(config, theirs)]
+    longest = theirs["model.max_position_embeddings"]
+    if length > longest and "model.seq_length" in config.chosen:
+        clashes.append(f"model.seq_length={length} (its context is {longest})")
+    if clashes:
+        raise UserError(
+            f"checkpoint.init_from brings the architecture of {source}, and your settings contradict it: "
+            f"{'; '.join(clashes)}. Drop those."
+        )
+    return config.override(theirs | {"model.seq_length": min(length, longest)})

@@ -1,0 +1,222 @@
+"""Puts a run together. Everything that can be refused is refused before the workdir changes or anything compiles."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import cast
+
+import jax
+import numpy as np
+
+from jaxgpt.checkpoint.reader import read_state, set_aside
+from jaxgpt.checkpoint.writer import CheckpointWriter
+from jaxgpt.cluster import processes
+from jaxgpt.cluster.memory_use import announce_saves
+from jaxgpt.cluster.watchdog import Watchdog
+from jaxgpt.config import Config
+from jaxgpt.config.schema import flatten
+from jaxgpt.data.loader import load_batches
+from jaxgpt.data.samples import Samples
+from jaxgpt.errors import UserError, import_extra
+from jaxgpt.optim.schedule import Schedule, make_schedule
+from jaxgpt.run import messages, resume
+from jaxgpt.run.loop import Loop
+from jaxgpt.run.out_of_memory import explaining_out_of_memory
+from jaxgpt.run.signals import StopRequests
+from jaxgpt.run.start import Start, find_start
+from jaxgpt.run.strategy import choose_strategy
+from jaxgpt.run.workdir import claim, describe, library_versions
+from jaxgpt.telemetry.metrics import Metrics, tensorboard_folder
+from jaxgpt.telemetry.status import Status
+from jaxgpt.telemetry.step_profile import report_step_profile
+from jaxgpt.telemetry.stopwatch import Stopwatch, Tracer
+from jaxgpt.train.check import check_loss
+from jaxgpt.train.progress import Course, CourseSamples
+from jaxgpt.train.state import TrainState
+from jaxgpt.train.step import Trainer
+from jaxgpt.util.json_files import naming
+from jaxgpt.util.paths import local_path, writable
+
+logger = logging.getLogger(__name__)
+
+_CHECKED_STEPS = 3
+# Places that may differ between hosts. What they hold is compared by content.
+_LOCAL_KEYS = ("data.cache_dir", "data.num_workers")
+
+
+def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Watchdog) -> int:
+    """Gives the exit status."""
+    stopwatch = Stopwatch()
+    settings = {key: value for key, value in flatten(config.to_dict()).items() if key not in _LOCAL_KEYS}
+    processes.require_agreement({**settings, "workdir": str(workdir), "versions": library_versions()})
+    if config.log.wandb_project:
+        import_extra("wandb", "wandb", "log.wandb_project")
+    with ExitStack() as stack:
+        if workdir is not None:
+            stack.enter_context(claim(workdir, config))
+        status = stack.enter_context(Status(workdir))
+        watchdog.on_failure = status.fail
+        watchdog.progress("checking the checkpoint")
+        start = find_start(config, workdir)
+        config, strategy = choose_strategy(start.config)
+        watchdog.progress("preparing the data")
+        course, data = start.open_data(config)
+        config, schedule = _choose_schedule(config, start, course)
+        progress = start.progress()
+        status.step, status.last_step = progress.step, course.last_step
+        stopwatch.add(progress.seconds)
+        steps = range(progress.step + 1, course.last_step + 1)
+        processes.from_first(lambda: _check_outputs(config))
+        tracer = Tracer(config.log.profile_steps, tensorboard_folder(config, workdir), steps)
+        run = {
+            "schedule": dataclasses.asdict(schedule),
+            "total_samples": course.total_samples,
+            "data_order": data.order,
+        }
+        processes.require_agreement({**run, "strategy": repr(strategy), "tokenizer": start.tokenizer.fingerprint})
+        trainer = Trainer(config, strategy, schedule, start.tokenizer.eod)
+        messages.introduce(config, strategy, trainer, start, course, data, workdir)
+
+        checkpoints, goes_on = None, course.stop_step > progress.step
+        if workdir is not None:
+            facts: dict[str, object] = {"run": messages.facts(config, strategy, trainer, course) | run}
+            processes.from_first(lambda: _prepare(workdir, config, start, facts, goes_on))
+            if config.checkpoint.save:
+                description = {"config": config.to_dict(), "name": config.name, "flags": sorted(config.chosen), **run}
+                description["clock"] = _clock(start, course)
+                checkpoints = stack.enter_context(
+                    CheckpointWriter(workdir, config.checkpoint, start.tokenizer, description)
+                )
+        stack.enter_context(explaining_out_of_memory(config, strategy))
+        watchdog.progress("loading the state" if start.checkpoint or start.weights else "creating the state")
+        state = _first_state(trainer, start)
+        start = dataclasses.replace(start, weights=None)  # lets the run that they came from prune them
+        if goes_on:
+            if checkpoints is not None:
+                watchdog.progress("trying a save")
+                _try_saving(checkpoints, trainer, state)
+            watchdog.progress("compiling the step")
+            with stopwatch.charging("compile"):
+                logger.info("Compiling the step.")
+                trainer.compile_step()
+                trainer.require_memory(for_step=True)
+                logger.info("Layers: %s.", trainer.unrolling)
+                processes.barrier("compiled")
+        with Metrics(config, strategy, workdir, steps, start.metrics_proof(), stopwatch, status) as metrics:
+            loop = Loop(
+                config, trainer, data, course, progress, checkpoints, metrics, stop, watchdog, stopwatch, tracer
+            )
+            state = loop.run(state)
+        early = loop.early_stop()
+        messages.conclude(loop, steps.start - 1, workdir, early)
+        if config.log.step_profile != "off" and progress.step >= steps.start and not stop.reason(progress.step):
+            watchdog.progress("profiling the step")
+            report_step_profile(config.log, trainer, state, loop.seconds_per_step())
+        if config.log.sample_tokens and progress.step == course.last_step and not stop.reason(progress.step):
+            watchdog.progress("generating a sample")
+            messages.show_sample(config, trainer.export_state(state)["params"], start.tokenizer, workdir)
+        status.write("stopped_early" if early else "finished", early)
+    return config.train.early_exit_status if early else 0
+
+
+def compare_with_one_device(config: Config) -> None:
+    """Run the first batches under the layout and on one device. Writes nothing."""
+    start = find_start(config, None)
+    config, strategy = choose_strategy(start.config)
+    course, data = dataclasses.replace(start, checkpoint=None).open_data(config)
+    batch = config.train.global_batch_size
+    spans = [
+        (first, min(batch, course.trained_at_end - first)) for first, _ in itertools.islice(course, _CHECKED_STEPS)
+    ]
+    samples = cast(Samples, CourseSamples(data.train, course))
+    logger.info("Comparing one device with %s.", strategy)
+    for sentence in config.idle_settings():
+        logger.warning(sentence)
+    with explaining_out_of_memory(config, strategy):
+        result = check_loss(config, strategy, load_batches(samples, spans, np.arange(batch), 0), start.tokenizer.eod)
+    if processes.rank() == 0:
+        print(result)
+    if not result.passed:
+        raise UserError("This layout does not give one device's numbers. Don't train with it, and report this.")
+
+
+@contextmanager
+def first_process_logs() -> Iterator[None]:
+    """The others would only say the same things again."""
+    package = logging.getLogger("jaxgpt")
+    level = package.level
+    package.setLevel(logging.ERROR if processes.rank() else level)
+    try:
+        yield
+    finally:
+        package.setLevel(level)
+
+
+def _choose_schedule(config: Config, start: Start, course: Course) -> tuple[Config, Schedule]:
+    if start.checkpoint is not None and start.with_optimizer:
+        return resume.resumed_schedule(config, start.checkpoint, course)
+    schedule = make_schedule(config.optimizer, course.sizes, course.total_samples)
+    if schedule.decay_style != "constant" and schedule.decay_samples <= schedule.warmup_samples < course.total_samples:
+        logger.warning(
+            "The decay's length counts from the first step, and the warm-up outlasts it, so the rate will fall from "
+            "optimizer.lr to optimizer.min_lr in one step. Lengthen the decay, or shorten the warm-up."
+        )
+    left = course.trained_at_end - start.progress().trained_samples
+    if start.checkpoint and schedule.decay_style != "constant" and schedule.decay_samples > left:
+        logger.warning(
+            "The schedule starts afresh, and its decay takes %d samples, of which this run has %d left. To reach "
+            "optimizer.min_lr, set optimizer.decay_iters=%d.",
+            *(schedule.decay_samples, left, len(course)),
+        )
+    return config, schedule
+
+
+def _clock(start: Start, course: Course) -> dict[str, object]:
+    """What a later start needs to turn lengths in steps into samples, however the batch size has changed."""
+    first, batches = start.progress().step, course.sizes
+    if start.checkpoint is not None and start.with_optimizer:
+        first, batches = resume.clock_batches(start.checkpoint, course)
+    return {"first_step": first, "batches": batches.to_json()}
+
+
+def _check_outputs(config: Config) -> None:
+    """Those outside the workdir, of which some are first written when the run ends."""
+    if config.log.step_profile != "off" and (file := config.log.step_profile_file):
+        with naming("log.step_profile_file"):
+            writable(local_path(file, "It"))
+    if folder := tensorboard_folder(config, None):
+        with naming("log.tensorboard_dir"):
+            writable(folder / "events")
+
+
+def _prepare(workdir: Path, config: Config, start: Start, facts: dict[str, object], goes_on: bool) -> None:
+    for folder in start.damaged:
+        set_aside(folder)
+    if goes_on:  # a report would show the earlier weights' sample as the new ones'
+        (workdir / "sample.txt").unlink(missing_ok=True)
+    describe(workdir, config, start.tokenizer, facts)
+
+
+def _try_saving(checkpoints: CheckpointWriter, trainer: Trainer, state: TrainState) -> None:
+    """Better to learn now than hours on that the disk, or the copy that some layouts save from, does not fit."""
+    exported = jax.block_until_ready(trainer.export_state(state))
+    if jax.default_backend() != "cpu":
+        announce_saves(exported)
+    checkpoints.rehearse(exported)
+
+
+def _first_state(trainer: Trainer, start: Start) -> TrainState:
+    trainer.require_memory()
+    if start.checkpoint is not None:
+        exported = read_state(start.checkpoint, trainer.abstract_export(), start.with_optimizer)
+        start.checkpoint.release()
+        if start.with_optimizer and not resume.loss_scale_carries_over(start.config, start.checkpoint):
+            for name in ("loss_scale", "clean_steps", "hysteresis"):
+                del exported["counters"][name]
+        return trainer.import_state(exported)
+    if start.weights is not None:
+        return trainer.import_state({"params": start.weights(trainer.abstract_export()["params"])})
+    return trainer.init_state()

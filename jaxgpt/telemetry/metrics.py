@@ -1,0 +1,157 @@
+"""From each step's numbers to the records that are kept and shown."""
+
+import logging
+import math
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+
+from jaxgpt.cluster import processes
+from jaxgpt.cluster.hardware import peak_flops
+from jaxgpt.cluster.memory_use import peak_memory_bytes
+from jaxgpt.config import Config
+from jaxgpt.model.counts import flops_per_token
+from jaxgpt.parallel.strategy import Strategy
+from jaxgpt.telemetry.display import Interval, PlainLines, choose_display
+from jaxgpt.telemetry.records import MetricsFile, Record, Sink, TensorBoard, WeightsAndBiases, parse_record
+from jaxgpt.telemetry.status import Status
+from jaxgpt.telemetry.stopwatch import Stopwatch
+from jaxgpt.train.progress import Progress
+from jaxgpt.util.paths import local_path
+
+logger = logging.getLogger(__name__)
+
+_FROM_STEP = ("loss", "lr", "weight_decay", "grad_norm", "loss_scale", "skipped", "zeros_in_grad", "params_norm")
+
+
+class Metrics:
+    """Every process calls it alike, and process 0 alone writes."""
+
+    def __init__(
+        self,
+        config: Config,
+        strategy: Strategy,
+        workdir: Path | None,
+        steps: range,
+        proof: str | None,
+        stopwatch: Stopwatch,
+        status: Status,
+    ) -> None:
+        """`steps` are those that remain of the run. `proof` is as for `MetricsFile`."""
+        self._config, self._strategy, self._workdir = config, strategy, workdir
+        self._steps, self._proof, self._stopwatch, self._status = steps, proof, stopwatch, status
+        self._flops_per_token = flops_per_token(config.model)
+        device = jax.devices()[0]
+        self._peak_flops = peak_flops(device.device_kind, config.train.precision)
+        if self._peak_flops is None and device.platform != "cpu":
+            logger.warning("jaxgpt has no data sheet for %s, so it reports TFLOP/s and no MFU.", device.device_kind)
+        self._interval, self._interval_start = Interval(), stopwatch.training_seconds()
+        self._file: MetricsFile | None = None
+        self._sinks: list[Sink] = []
+        self._display = PlainLines(steps.stop - 1)
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="metrics")
+        self._open = ExitStack()
+        self._open.callback(self._reader.shutdown, wait=False)
+        self.last_evaluation: Record = {}
+        """The newest record, if that is an evaluation. It is read back after a restart."""
+
+    def __enter__(self) -> Self:
+        try:
+            last = processes.from_first(self._open_outputs)
+        except BaseException:
+            self._open.close()
+            raise
+        self.last_evaluation = {} if "loss" in last else {k: math.nan if v is None else v for k, v in last.items()}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._open.close()
+
+    def read(self, on_devices: dict[str, jax.Array]) -> Future[dict[str, Any]]:
+        """A step's metrics as Python numbers. A thread waits for them, so it sees when the step really ends."""
+
+        def wait() -> dict[str, Any]:
+            values = {name: value.item() for name, value in jax.device_get(on_devices).items()}
+            return values | {"ended": self._stopwatch.training_seconds()}
+
+        return self._reader.submit(wait)
+
+    def step(self, progress: Progress, batch_size: int, values: Mapping[str, Any], force: bool = False) -> None:
+        interval, self._status.step = self._interval, progress.step
+        interval.steps += 1
+        interval.samples += batch_size
+        interval.skipped += values["skipped"]
+        interval.not_finite += not math.isfinite(values["loss"])
+        interval.loss_sum += 0.0 if values["skipped"] else values["loss"]
+        self._display.advance(progress.step, values["loss"])
+        if progress.step % self._config.train.log_interval and progress.step != self._steps[-1] and not force:
+            return
+        interval.seconds = values["ended"] - self._interval_start
+        self._interval, self._interval_start = Interval(), values["ended"]
+        record = {
+            "step": progress.step,
+            **{name: values[name] for name in _FROM_STEP if name in values},
+            "skipped_steps": progress.skipped_steps,
+            "batch_size": batch_size,
+            "consumed_samples": progress.consumed_samples,
+            **self._speed(interval),
+            "peak_memory_bytes": peak_memory_bytes(),
+        }
+        self._keep(record)
+        with suppress(OSError):  # `tee` may have died of the Ctrl-C that asks for a save
+            self._display.training(record, interval)
+            if self._config.log.time_breakdown:
+                logger.info("Time so far: %s.", self._stopwatch)
+
+    def evaluation(self, step: int, losses: Mapping[str, float]) -> None:
+        self.last_evaluation = {"step": step, **losses}
+        self._keep(self.last_evaluation)
+        with suppress(OSError):
+            self._display.evaluation(self.last_evaluation)
+
+    def sync(self) -> str:
+        """A checkpoint must not outlive the lines of the steps before it. Gives the last, by which it knows them."""
+        if self._file is None:
+            return ""
+        self._file.sync()
+        return self._file.last_line
+
+    def _speed(self, interval: Interval) -> Record:
+        tokens_per_second = interval.samples * self._config.model.seq_length / interval.seconds
+        flops = tokens_per_second * self._flops_per_token / self._strategy.devices
+        speed = {"tokens_per_second": tokens_per_second, "tflops_per_device": flops / 1e12}
+        if self._peak_flops:
+            speed["mfu"] = flops / self._peak_flops
+        return {name: float(f"{value:.6g}") for name, value in speed.items()}
+
+    def _keep(self, record: Record) -> None:
+        timed = record | {f"time_{name}": round(spent, 3) for name, spent in self._stopwatch.seconds().items()}
+        for sink in self._sinks:
+            sink.write(timed)
+        self._status.write("running")
+
+    def _open_outputs(self) -> Record:
+        log, step = self._config.log, self._steps.start - 1
+        if log.wandb_project:
+            self._add(WeightsAndBiases(self._config, self._workdir))
+        if folder := tensorboard_folder(self._config, self._workdir):
+            self._add(TensorBoard(folder, step))
+        if self._workdir is not None:
+            self._file = MetricsFile(self._workdir / "metrics.jsonl", step, self._proof)
+            self._add(self._file)
+        display = choose_display(log, self._steps.start - 1, self._steps.stop - 1, self._strategy.micro_batches)
+        self._display = self._open.enter_context(closing(display))
+        return parse_record(self._file.last_line.encode()) if self._file else {}
+
+    def _add(self, sink: Sink) -> None:
+        self._sinks.append(self._open.enter_context(closing(sink)))
+
+
+def tensorboard_folder(config: Config, workdir: Path | None) -> Path | None:
+    if config.log.tensorboard_dir is not None:
+        return local_path(config.log.tensorboard_dir, "log.tensorboard_dir")
+    return workdir and workdir / "tensorboard"

@@ -1,0 +1,215 @@
+"""The report's HTML. Everything that comes from a run passes through `_text`, and the page runs no script."""
+
+import html
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxgpt.parallel.schedules import timetable
+from jaxgpt.telemetry.report.charts import COLOURS, POINTS, Curve, line_chart, pipeline_chart, short_number
+from jaxgpt.telemetry.report.run import Run
+
+_STYLE = """
+body { font: 14px/1.45 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 1240px; margin: 0 auto;
+       padding: 12px 24px 48px; overflow-wrap: anywhere }
+h1 { font-size: 22px } h2 { font-size: 17px; margin: 28px 0 8px } h3, figcaption { font-size: 14px; font-weight: 600 }
+.scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { text-align: left; vertical-align: top; padding: 4px 20px 4px 0; border-bottom: 1px solid #ebebeb }
+th { font-weight: 600 } th, td { overflow-wrap: break-word } td { max-width: 36em }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 8px 20px }
+figure { margin: 0 } svg { width: 100%; height: auto } svg text { font-family: system-ui, sans-serif !important }
+.key { display: inline-block; width: 10px; height: 10px; border-radius: 2px; margin-right: 6px }
+.bar { display: flex; height: 18px; min-width: 16em } .note, summary { color: #555 } summary { margin: 12px 0 }
+pre { white-space: pre-wrap; background: #f6f6f6; padding: 12px; border-radius: 4px; margin: 0 }
+"""
+_ACTIVITY_COLOURS = {
+    "step": "#334e68",
+    "data": "#c0392b",
+    "evaluation": "#7fb77e",
+    "checkpoint": "#f0b429",
+    "compile": "#9fb3c8",
+    "startup": "#d9e2ec",
+}
+# A chart's title and scale, and whether it is worth drawing when its values never change.
+_CHARTS = {
+    "loss": ("Training loss", "log", True),
+    "valid_loss": ("Validation loss", "linear", True),
+    "lr": ("Learning rate", "zero", True),
+    "grad_norm": ("Gradient norm, before clipping", "log", True),
+    "loss_scale": ("Loss scale", "log2", False),
+    "tokens_per_second": ("Tokens/s", "zero", True),
+    "tflops_per_device": ("TFLOP/s per device", "zero", True),
+    "mfu": ("Model FLOPs utilization", "percent", True),
+    "batch_size": ("Batch size", "zero", False),
+    "weight_decay": ("Weight decay", "zero", False),
+    "params_norm": ("Parameter norm", "linear", True),
+    "zeros_in_grad": ("Zeros in the gradient", "zero", True),
+}
+_DRAWN_MICRO_BATCHES = 32
+
+
+def render(runs: Sequence[Run]) -> str:
+    title = _text(" · ".join(run.name for run in runs) if len(runs) <= 4 else f"{len(runs)} runs")
+    sections = {
+        "Curves": _curves(runs),
+        "Where the time went": _time(runs),
+        "Layout and schedule": _layout(runs),
+        "How the configs differ" if len(runs) > 1 else "Config": _settings(runs),
+        "Sample": "".join(
+            f"<h3>{_label(runs, run)}</h3><pre>\n{_text(run.sample)}</pre>" for run in runs if run.sample is not None
+        ),
+    }
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+        f"<title>{title}</title><style>{_STYLE}</style></head>\n<body><h1>{title}</h1>\n{_summary(runs)}\n"
+        + "".join(f"<h2>{heading}</h2>\n{body}\n" for heading, body in sections.items() if body)
+        + "</body></html>\n"
+    )
+
+
+def _summary(runs: Sequence[Run]) -> str:
+    def last(metric: str, form: str) -> Callable[[Run], str | None]:
+        return lambda run: None if (value := run.last(metric)) is None else format(value, form)
+
+    def median(metric: str, form: str) -> Callable[[Run], str | None]:
+        return lambda run: format(np.median(run.finite(metric)), form) if len(run.finite(metric)) else None
+
+    def memory(run: Run) -> str | None:
+        peaks = run.finite("peak_memory_bytes")
+        return f"{peaks.max() / 2**30:.1f} GiB" if len(peaks) else None
+
+    columns: dict[str, Callable[[Run], str | None]] = {
+        "Step": lambda run: f"{run.step:,} of {run.facts['last_step']:,}",
+        "Parameters": lambda run: short_number(run.facts["parameters"]),
+        "Tokens": lambda run: short_number(run.tokens_at(np.array([run.step]))[0]),
+        "Loss": last("loss", ".4f"),
+        "Validation": last("valid_loss", ".4f"),
+        "Test": last("test_loss", ".4f"),
+        "Tokens/s": median("tokens_per_second", ",.0f"),
+        "MFU": median("mfu", ".1%"),
+        "Peak memory": memory,
+        "Skipped steps": last("skipped_steps", ",.0f"),
+    }
+    cells = {name: [cell(run) for run in runs] for name, cell in columns.items()}
+    cells = {name: column for name, column in cells.items() if any(column)}
+    rows = [(_label(runs, run), [_text(column[n] or "") for column in cells.values()]) for n, run in enumerate(runs)]
+    return _table(cells, rows)
+
+
+def _curves(runs: Sequence[Run]) -> str:
+    keys = ("train.global_batch_size", "train.rampup_batch_size", "model.seq_length")
+    sizes = {tuple(run.settings[key] for key in keys) for run in runs}
+    by_tokens = len(sizes) > 1  # their steps are not alike
+    sets = dict.fromkeys(metric for run in runs for metric in run.series if metric.startswith("valid_loss/"))
+    charts = _CHARTS | {metric: (f"Validation loss on {metric.partition('/')[2]}", "linear", True) for metric in sets}
+    drawn = {
+        metric: [
+            Curve(run.tokens_at(series.steps) if by_tokens else series.steps, series.values, _colour(runs, run))
+            for run in runs
+            if (series := run.series.get(metric))
+        ]
+        for metric in charts
+    }
+    every = [curve for curves in drawn.values() for curve in curves]
+    if not every:
+        return '<p class="note">No step has been logged yet.</p>'
+    x_range = (min(curve.x[0] for curve in every), max(curve.x[-1] for curve in every))
+    figures = []
+    for metric, (title, scale, even_if_flat) in charts.items():
+        curves = drawn[metric]
+        varies = any(np.ptp(curve.y) != 0 or (metric == "loss_scale" and curve.y[0] != 1) for curve in curves)
+        if curves and (even_if_flat or varies):
+            chart = line_chart(curves, "tokens" if by_tokens else "step", x_range, scale)
+            figures.append(f"<figure><figcaption>{_text(title)}</figcaption>{chart}</figure>")
+    note = "A line is the mean of many steps, and its band their range. " * any(len(c.x) > POINTS for c in every)
+    note += "A cross marks a value that was not finite." * any(np.isnan(curve.y).any() for curve in every)
+    return f'<div class="charts">{"".join(figures)}</div><p class="note">{note}</p>'
+
+
+def _time(runs: Sequence[Run]) -> str:
+    rows = []
+    for run in runs:
+        if (total := sum(run.seconds.get(activity, 0) for activity in _ACTIVITY_COLOURS)) > 0:
+            shares = {colour: run.seconds.get(activity, 0) / total for activity, colour in _ACTIVITY_COLOURS.items()}
+            bar = "".join(f'<span style="width:{share:.2%};background:{c}"></span>' for c, share in shares.items())
+            cells = [f'<div class="bar">{bar}</div>', _duration(total), *(f"{s:.1%}" for s in shares.values())]
+            rows.append((_label(runs, run), cells))
+    names = [_key(colour) + activity.replace("data", "data wait") for activity, colour in _ACTIVITY_COLOURS.items()]
+    return _table(["", "total", *names], rows) if rows else ""
+
+
+def _layout(runs: Sequence[Run]) -> str:
+    facts: dict[str, Callable[[Run], str]] = {
+        "Devices": lambda run: f"{run.facts['device']}; processes: {run.facts['processes']}",
+        "Layout": lambda run: run.facts["layout"],
+        "Compute": lambda run: f"{run.settings['train.precision']}, {run.facts['attention']} attention",
+        "Learning rate": lambda run: _schedule(run.facts["schedule"]),
+    }
+    rows = [(name, [_text(fact(run)) for run in runs]) for name, fact in facts.items()]
+    parts = [_table([_label(runs, run) for run in runs], rows)]
+    for run in runs:
+        if (pipeline := run.facts["pipeline"])["stages"] > 1:
+            drawn = min(pipeline["micro_batches"], _DRAWN_MICRO_BATCHES)
+            idle = timetable(**pipeline).idle_share()
+            caption = f"{pipeline['schedule']} pipeline, idle {idle:.1%} of the time by its table"
+            caption += f", drawn with {drawn} micro-batches" * (drawn < pipeline["micro_batches"])
+            chart = pipeline_chart(timetable(**pipeline | {"micro_batches": drawn}))
+            parts.append(
+                f"<h3>{_label(runs, run)}</h3>"
+                f'<p class="note">{_text(caption)}. Forward passes are blue, and backward ones orange.</p>{chart}'
+            )
+    return "".join(parts)
+
+
+def _schedule(schedule: dict[str, Any]) -> str:
+    warmup = schedule["warmup_samples"]
+    start = f"{schedule['lr']:g}" + (f" after a warm-up of {warmup:,.0f} samples" if warmup else "")
+    if schedule["decay_style"] == "constant":
+        return f"{start}, constant"
+    return f"{start}, then {schedule['decay_style']} to {schedule['min_lr']:g} at sample {schedule['decay_samples']:,}"
+
+
+def _settings(runs: Sequence[Run]) -> str:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    values = {key: ["" if (value := run.settings.get(key)) is None else str(value) for run in runs] for key in keys}
+
+    def table(keys: Iterable[str]) -> str:
+        rows = [(_text(key), [_text(value) for value in values[key]]) for key in keys]
+        return _table([_label(runs, run) for run in runs], rows)
+
+    differing = [key for key in keys if len(set(values[key])) > 1]
+    first = table(differing) if differing else '<p class="note">They are the same.</p>' * (len(runs) > 1)
+    return f"{first}<details><summary>All settings</summary>{table(keys)}</details>"
+
+
+def _table(heads: Iterable[str], rows: Iterable[tuple[str, Iterable[str]]]) -> str:
+    """Its arguments are HTML already."""
+    head = "".join(f"<th>{name}</th>" for name in ("", *heads))
+    body = "".join(f"<tr><th>{name}</th>{''.join(f'<td>{c}</td>' for c in cells)}</tr>\n" for name, cells in rows)
+    return f'<div class="scroll"><table><tr>{head}</tr>\n{body}</table></div>'
+
+
+def _colour(runs: Sequence[Run], run: Run) -> str:
+    return COLOURS[[other.name for other in runs].index(run.name) % len(COLOURS)]
+
+
+def _label(runs: Sequence[Run], run: Run) -> str:
+    return _key(_colour(runs, run)) + _text(run.name)
+
+
+def _key(colour: str) -> str:
+    return f'<span class="key" style="background:{colour}"></span>'
+
+
+def _duration(seconds: float) -> str:
+    for size, unit in ((86400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f}&nbsp;{unit}"
+    return f"{seconds:.1f}&nbsp;s"
+
+
+def _text(value: object) -> str:
+    return html.escape(str(value))

@@ -1,0 +1,153 @@
+"""The strategy that a config's keys describe, and whether a model can run under a strategy."""
+
+import dataclasses
+import math
+
+from jaxgpt.config import SETTINGS, Config, ModelConfig
+from jaxgpt.config.limits import MOST_PIPELINED
+from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
+from jaxgpt.parallel.strategy import (
+    LayerStrategy,
+    Strategy,
+    domino_pieces,
+    even_stage_layers,
+    micro_batch_multiple,
+    runnable,
+)
+
+# Activations that one device holds when the micro-batch size is left unset.
+_DEFAULT_ACTIVATION_BYTES = 8 * 2**30
+
+
+def strategy_from_config(config: Config, devices: int) -> Strategy:
+    """The checked strategy that the `parallel` keys describe."""
+    parallel, model = config.parallel, config.model
+    chunks = parallel.pipeline * parallel.virtual_stages
+    stage_layers = even_stage_layers(model.num_layers, chunks)
+    if parallel.stage_layers is not None:
+        counts = parallel.stage_layers.replace(",", " ").split()
+        if len(counts) != chunks or not all(count.isdecimal() for count in counts):
+            raise UserError(
+                f"parallel.stage_layers={parallel.stage_layers!r} must be {chunks} whole numbers, one for each "
+                f"virtual stage of each stage, such as {','.join(map(str, stage_layers))}."
+            )
+        stage_layers = tuple(map(int, counts))
+    layer = LayerStrategy(parallel.tensor, parallel.strided, parallel.sequence, parallel.zero, parallel.recompute)
+    kept = dataclasses.replace(layer, recompute="none")
+    recomputed = model.num_layers if parallel.recompute_layers is None else parallel.recompute_layers
+    vocabulary_zero = 3 if parallel.vocab_zero3 else min(parallel.zero, 2)
+    strategy = Strategy(
+        devices=devices,
+        layers=tuple(layer if j < recomputed else kept for count in stage_layers for j in range(count)),
+        vocabulary=dataclasses.replace(kept, tensor=parallel.vocab_tensor, zero=vocabulary_zero),
+        global_batch_size=config.train.global_batch_size,
+        micro_batches=1,
+        stage_layers=stage_layers,
+        pipeline=parallel.pipeline,
+        schedule=parallel.schedule,
+        domino=domino_pieces(parallel.domino, parallel.tensor),
+    )
+    _check_layout(strategy, model)
+    strategy = dataclasses.replace(strategy, micro_batches=_micro_batches(config, strategy))
+    _check_batch(strategy)
+    return strategy
+
+
+def check_strategy(strategy: Strategy, model: ModelConfig) -> None:
+    """Raise a `UserError` unless the trainer can run this model this way."""
+    _check_layout(strategy, model)
+    _check_batch(strategy)
+    if runnable(strategy)[1]:
+        raise UserError("Stages share one program, so the j-th layer of every stage needs the same strategy.")
+
+
+def _check_layout(strategy: Strategy, model: ModelConfig) -> None:
+    devices, stages = strategy.devices, strategy.pipeline
+    more = "On a CPU, JAX_NUM_CPU_DEVICES=8 gives eight virtual devices."
+    if devices % stages:
+        raise UserError(
+            f"parallel.pipeline={stages} does not divide the number of devices, {devices}. "
+            f"Use {nearest(stages, divisors(devices))}. {more}"
+        )
+    if len(strategy.stage_layers) > model.num_layers:
+        raise UserError(
+            f"model.num_layers={model.num_layers} can't fill {len(strategy.stage_layers)} chunks "
+            "(parallel.pipeline x parallel.virtual_stages). Use fewer stages."
+        )
+    counts = strategy.stage_layers
+    if len(counts) % stages or min(counts) < 1 or not sum(counts) == len(strategy.layers) == model.num_layers:
+        raise UserError(
+            f"parallel.stage_layers={','.join(map(str, counts))} must give each of {stages} stages as many chunks, "
+            f"each chunk a layer, and add up to model.num_layers={model.num_layers}."
+        )
+    for layer in dict.fromkeys(strategy.layers):
+        sizes = {
+            f"the devices of a stage, {strategy.stage_devices}": strategy.stage_devices,
+            f"model.num_attention_heads={model.num_attention_heads}": model.num_attention_heads,
+            f"model.num_query_groups={model.num_query_groups}": model.num_query_groups,
+            f"model.ffn_hidden_size={model.ffn_hidden_size}": model.ffn_hidden_size,
+        }
+        for name, size in sizes.items():
+            if size % layer.tensor:
+                options = nearest(layer.tensor, divisors(math.gcd(*sizes.values())))
+                hint = f" {more}" if devices == 1 else ""
+                raise UserError(f"parallel.tensor={layer.tensor} does not divide {name}. Use {options}.{hint}")
+    if strategy.stage_devices % (degree := strategy.vocabulary.tensor):
+        raise UserError(
+            f"parallel.vocab_tensor={degree} does not divide the devices of a stage, {strategy.stage_devices}. "
+            f"Use {nearest(degree, divisors(strategy.stage_devices))}."
+        )
+    for layer in (*strategy.layers, strategy.vocabulary):
+        if layer.sequence and model.seq_length % layer.tensor:
+            raise UserError(
+                f"parallel.sequence splits model.seq_length={model.seq_length} over {layer.tensor} devices. "
+                f"Use a length of {nearest_multiples(model.seq_length, layer.tensor)}."
+            )
+
+
+def _check_batch(strategy: Strategy) -> None:
+    batch, multiple = strategy.global_batch_size, micro_batch_multiple(strategy)
+    SETTINGS["train.global_batch_size"].parse(batch)  # it may be a strategy file's
+    if strategy.pipeline > 1 and strategy.micro_batches > MOST_PIPELINED:
+        raise UserError(
+            f"A pipeline takes at most {MOST_PIPELINED:,} micro-batches in a step, not {strategy.micro_batches:,}. "
+            "Raise train.micro_batch_size, or lower train.global_batch_size."
+        )
+    if batch % (strategy.micro_batches * multiple):
+        pieces = f", in parallel.domino={strategy.domino} pieces" if strategy.domino > 1 else ""
+        fewer = f", or {nearest(strategy.micro_batches, divisors(batch // multiple))} micro-batches"
+        raise UserError(
+            f"train.global_batch_size={batch} does not divide into {strategy.micro_batches} micro-batches that each "
+            f"split {multiple} ways (over the data replicas{pieces}). Use a batch of "
+            f"{nearest_multiples(batch, strategy.micro_batches * multiple)}{fewer if batch % multiple == 0 else ''}."
+        )
+
+
+def _micro_batches(config: Config, strategy: Strategy) -> int:
+    train, model, layer = config.train, config.model, strategy.layers[-1]
+    batch, replicas = train.global_batch_size, strategy.data_degree(layer)
+    if (size := train.micro_batch_size) is not None:
+        if batch % (size * replicas):
+            smaller = f", or a micro-batch of {nearest(size, divisors(batch // replicas))}"
+            raise UserError(
+                f"train.global_batch_size={batch} is not a multiple of train.micro_batch_size={size} x {replicas} "
+                f"data replicas. Use a batch of {nearest_multiples(batch, size * replicas)}"
+                f"{smaller if batch % replicas == 0 else ''}."
+            )
+        count = batch // (size * replicas)
+        if train.accumulation_steps not in (None, count):
+            raise UserError(
+                f"train.accumulation_steps={train.accumulation_steps} contradicts the batch sizes, which give "
+                f"{count}. Leave it or train.micro_batch_size unset."
+            )
+        return count
+    if train.accumulation_steps is not None:
+        return train.accumulation_steps
+    # A layer keeps about ten values for each channel of each token.
+    values = 10 * model.num_layers * model.seq_length * model.hidden_size / layer.tensor
+    sample_bytes = values * (4 if train.precision == "fp32" else 2) * (2 if strategy.pipeline > 1 else 1)
+    wanted = batch / replicas * sample_bytes / _DEFAULT_ACTIVATION_BYTES
+    if strategy.pipeline > 1:
+        wanted = max(wanted, 4 * strategy.pipeline)  # keeps the idle share under a fifth
+    counts = divisors(max(batch // micro_batch_multiple(strategy), 1))
+    return next((count for count in counts if count >= wanted), counts[-1])

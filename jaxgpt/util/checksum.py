@@ -1,0 +1,15 @@
+"""What tells a file that has changed from the one that was written."""
+
+import zlib
+from pathlib import Path
+
+from jaxgpt.util.progress import keep_alive
+
+
+def size_and_crc(file: Path) -> tuple[int, int]:
+    size = crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+            keep_alive()
+    return size, crc

@@ -1,0 +1,84 @@
+"""Kernels priced by hand at an H100's rates."""
+
+import pytest
+from tests.explain.test_program import CUBLAS, listing
+
+from jaxgpt.cluster.profile import data_sheet
+from jaxgpt.cluster.targets import Target
+from jaxgpt.explain.hlo import parse_module
+from jaxgpt.explain.program import read_program
+from jaxgpt.explain.step_time import model_step_time
+from jaxgpt.train.step import Trainer
+from jaxgpt.train.strategy import strategy_from_config
+from tests.support import small_config
+
+N, MEMORY = 8192, 2.8e12
+SQUARE = f"bf16[{N},{N}]"
+ARRAYS = f"  %x = {SQUARE} parameter(0)\n  %w = {SQUARE} parameter(1)\n"
+GEMM = CUBLAS.replace("bf16[8,4]", SQUARE)
+GEMM_SECONDS, PASS_SECONDS = 2 * N**3 / 700e12, 2 * N * N / MEMORY
+
+
+def time_of(entry, **computations):
+    config, target = small_config(train__precision="bf16"), Target.parse("h100:8")
+    trainer = Trainer(config, strategy_from_config(config, 8))
+    module = parse_module(listing(entry, **computations))
+    return model_step_time(module, read_program(module, trainer), trainer, target.gpu.card, data_sheet(target))
+
+
+def loop(trips=""):
+    return f"  %loop = (f32[]) while(%x), condition=%more, body=%trip{trips}\n"
+
+
+def test_a_kernel_takes_the_longest_of_its_flops_its_bytes_and_a_launch():
+    trip = ARRAYS + GEMM + f"  %sum = {SQUARE} fusion(%x, %w), calls=%add\n  %one = f32[4] copy(%few)\n"
+    time = time_of(
+        ARRAYS + loop(', backend_config={"known_trip_count":{"n":"3"}}'),
+        trip="  %few = f32[4] parameter(2)\n" + trip,
+        add=ARRAYS + f"  ROOT %y = {SQUARE} add(%x, %w)",
+    )
+    expected = {"matmuls": GEMM_SECONDS, "norms, residuals and dropout": 3 * PASS_SECONDS, "small kernels": 2e-6}
+    assert time.by_kind == pytest.approx({kind: 3 * seconds for kind, seconds in expected.items()})
+    assert not time.unpriced
+
+
+def test_fp8_has_its_own_rate():
+    time = time_of(ARRAYS.replace("bf16", "f8e4m3fn") + GEMM.replace("lt$matmul", "lt$matmul$f8"))
+    assert time.seconds == pytest.approx(2 * N**3 / 1250e12)
+
+
+def test_a_row_of_a_stack_costs_only_that_row():
+    stack = f"  %stack = bf16[12,{N},{N}] parameter(2)\n"
+    time = time_of(
+        f"{ARRAYS}{stack}  %put = bf16[12,{N},{N}] fusion(%x, %w, %stack), calls=%update",
+        update=f"{ARRAYS}{stack}  ROOT %y = bf16[12,{N},{N}] dynamic-update-slice(%stack, %x)",
+    )
+    assert time.by_kind == pytest.approx({"stash and weight slices": 2 * PASS_SECONDS})
+
+
+def test_our_attention_costs_its_bytes_and_seven_twelfths_of_the_square():
+    queries = "bf16[2,4096,8,128]"
+    calls = [
+        f'  %{name} = {queries} custom-call(%q), custom_call_target="mosaic_gpu_v2", metadata={{op_name="{name}/b"}}\n'
+        for name in ("flash_forward", "flash_dq", "flash_dkv")
+    ]
+    time, values = time_of(f"  %q = {queries} parameter(0)\n{''.join(calls)}"), 2 * 4096 * 8 * 128
+    assert time.by_kind == pytest.approx({"attention": 7 / 12 * 12 * 4096 * values / 250e12 + 12 * values / MEMORY})
+
+
+def test_what_cannot_be_priced_is_named_and_not_free():
+    unknown = f'  %odd = {SQUARE} custom-call(%x), custom_call_target="mystery"\n'
+    time = time_of(ARRAYS + unknown + loop(), trip=ARRAYS + GEMM)
+    assert time.by_kind == pytest.approx({"matmuls": GEMM_SECONDS, "unknown kernels": 2 * PASS_SECONDS})
+    assert "mystery" in time.unpriced[0] and "trips" in time.unpriced[1]
+
+
+def test_a_collective_counts_as_far_as_no_matmul_hides_it():
+    start = f"  %start = {SQUARE} all-reduce-start(%x), replica_groups={{}}\n"
+    done = f"  %done = {SQUARE} all-reduce-done(%start)\n"
+    bare, hidden = (
+        time_of(ARRAYS + order).by_kind["collectives, where not hidden"]
+        for order in (start + done + GEMM, start + GEMM + done)
+    )
+    assert bare == pytest.approx(2 * 7 / 8 * 2 * N * N / 360e9 + 30e-6)
+    assert hidden == pytest.approx(0.15 * bare)
