@@ -27,7 +27,7 @@ from jaxgpt.compat.megatron.words import parse_words
 from jaxgpt.data.paths import parse_split
 from jaxgpt.errors import UserError
 from jaxgpt.run.strategy import load_strategy
-from jaxgpt.train.progress import Course
+from jaxgpt.train.progress import RemainingSteps
 
 DEVICES, LAYERS, STEPS = 8, 4, 6
 # Later flags win, so these follow a script's own.
@@ -101,7 +101,7 @@ def judge(script: dict[str, Any], folder: Path) -> Verdict:
         require(job.missing)
         parse_split(job.config.data.split)
         if not job.config.train.epochs:  # which would need the data
-            Course(job.config)
+            RemainingSteps(job.config)
         load_strategy(job.config, devices)
     except UserError as error:
         verdict = Verdict([], [], [])

@@ -14,7 +14,7 @@ from jaxgpt.cli.plan import read_profiles
 from jaxgpt.cluster.profile import data_sheet
 from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config, load_config
-from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.cost.step import Estimate, estimate
 from jaxgpt.plan.profiles.files import apply_profiles
 from jaxgpt.plan.search.limits import GALVATRON_FORMAT
@@ -28,11 +28,11 @@ BUDGET_GIB = 36
 TIGHT_BATCH, TIGHT_GIB = 48, (32, 20, 16)
 
 
-def parts_for(config: Config, folder: Path) -> Parts:
+def parts_for(config: Config, folder: Path) -> CostModel:
     sheet = data_sheet(Target("a100", 2, 8))
     files = [*folder.glob("hardware/*2nodes*"), *folder.glob("hardware/overlap*")]
     files += folder.glob(f"models/*hidden{config.model.hidden_size}_*")
-    return Parts(config, *apply_profiles(sheet, config, read_profiles(sorted(files), sheet)))
+    return CostModel(config, *apply_profiles(sheet, config, read_profiles(sorted(files), sheet)))
 
 
 def show(name: str, plan: Estimate) -> None:

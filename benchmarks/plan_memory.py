@@ -17,7 +17,7 @@ from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config, load_config
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.auto import compiled_peak
-from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.cost.step import estimate
 from jaxgpt.plan.planner import choose_plan
 from jaxgpt.plan.search.space import space_of
@@ -54,7 +54,7 @@ class Compiler:
         self.errors: list[float] = []
 
     def peak(self, config: Config, target: Target, strategy: Strategy) -> int:
-        predicted = estimate(Parts(config, data_sheet(target)), strategy).peak_bytes
+        predicted = estimate(CostModel(config, data_sheet(target)), strategy).peak_bytes
         if (key := f"{config.name} {target} {strategy}") not in self.peaks:
             self.peaks[key] = compiled_peak(config, target, strategy)
             self.path.write_text(json.dumps(self.peaks, indent=1))
@@ -82,7 +82,7 @@ def main() -> None:
     for preset, hosts, budget in BUDGETS:
         config, target = load_config(preset), Target("h100", hosts, 8)
         check = functools.partial(compiler.peak, config, target)
-        outcome = choose_plan(Parts(config, data_sheet(target)), space_of(config), budget * GIB, check)
+        outcome = choose_plan(CostModel(config, data_sheet(target)), space_of(config), budget * GIB, check)
         print(f"Returned {outcome.compiled_peak_bytes / GIB:.2f} GiB for a budget of {budget}.")
     errors = sorted(map(abs, compiler.errors))
     close = sum(error <= 0.1 for error in errors)

@@ -8,7 +8,7 @@ import time
 from jaxgpt.cluster.profile import data_sheet
 from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
-from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.search.search import Search
 from jaxgpt.plan.search.space import space_of
 from jaxgpt.util.text import GIB
@@ -23,6 +23,8 @@ for name, flags, target, budgets in CASES:
     for budget in budgets:
         start, processor_start = time.perf_counter(), time.process_time()
         config = load_config("gpt3_6_7b", flags)
-        plans = Search(Parts(config, data_sheet(Target.parse(target))), space_of(config)).best(budget * GIB, count=5)
+        plans = Search(CostModel(config, data_sheet(Target.parse(target))), space_of(config)).best(
+            budget * GIB, count=5
+        )
         seconds = f"{time.perf_counter() - start:.1f} s ({time.process_time() - processor_start:.1f} s of CPU)"
         print(f"{name} on {target} in {budget} GiB: {seconds} for the best five. First: {plans[0].strategy}")

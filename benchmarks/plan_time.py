@@ -20,7 +20,7 @@ from jaxgpt.cluster.profile import devices_at_hand
 from jaxgpt.cluster.runtime import configure
 from jaxgpt.config import Config, load_config
 from jaxgpt.parallel.strategy import Strategy
-from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.cost.step import estimate
 from jaxgpt.plan.profiles.files import apply_profiles, write_profile
 from jaxgpt.plan.profiles.measure_hardware import Ladders, measure_hardware
@@ -52,13 +52,13 @@ LADDERS = Ladders([2**14, 2**18, 2**21], [64, 256, 512], ["fp32"], rounds=3)
 CASES = Cases((1, 4), max_tensor=4, rounds=5)
 
 
-def profiled(config: Config, folder: Path) -> Parts:
+def profiled(config: Config, folder: Path) -> CostModel:
     hardware, model, built_in = folder / "hardware.json", folder / "model.json", devices_at_hand()
     if not hardware.exists():
         write_profile(measure_hardware(LADDERS), hardware)
     if not model.exists():
         write_profile(measure_model(config, CASES, None), model)
-    return Parts(config, *apply_profiles(built_in, config, read_profiles([hardware, model], built_in)))
+    return CostModel(config, *apply_profiles(built_in, config, read_profiles([hardware, model], built_in)))
 
 
 def time_steps(config: Config, strategies: list[Strategy], rounds: int) -> dict[str, list[float]]:

@@ -90,7 +90,7 @@ def _sweep(args: argparse.Namespace, kind: str, axes: dict[str, list[int]], conf
 
     from jaxgpt.cluster.backend import start_devices
     from jaxgpt.cluster.runtime import configure
-    from jaxgpt.plan.sizing.blocks import Block, layer_blocks, matmul_block
+    from jaxgpt.plan.sizing.benchmarks import Benchmark, layer_benchmarks, matmul_benchmark
     from jaxgpt.plan.sizing.output import as_table, write_csv, write_plot
     from jaxgpt.plan.sizing.sweep import sweep
 
@@ -101,19 +101,19 @@ def _sweep(args: argparse.Namespace, kind: str, axes: dict[str, list[int]], conf
     start_devices()
     names = BLOCKS if "all" in (args.blocks or ()) else args.blocks or ["layer"]
 
-    def layer_at(**point: int) -> dict[str, Block]:
+    def layer_at(**point: int) -> dict[str, Benchmark]:
         own, tensor = _config_at(args, point), point["tensor"]
         groups, width = own.model.num_query_groups, own.model.ffn_hidden_size
         if groups % tensor or width % tensor:
             options = nearest(tensor, set(divisors(groups)) & set(divisors(width)))
             raise UserError(f"tensor {tensor} must divide {groups} heads and the MLP's {width}. Use {options}.")
-        blocks = layer_blocks(own, tensor, point["micro_batch"])
+        blocks = layer_benchmarks(own, tensor, point["micro_batch"])
         return {name: blocks[name] for name in names}
 
-    def matmul_at(**point: int) -> dict[str, Block]:
-        return {kind: matmul_block(config.train.precision, **point)}
+    def matmul_at(**point: int) -> dict[str, Benchmark]:
+        return {kind: matmul_benchmark(config.train.precision, **point)}
 
-    blocks_at: Callable[..., dict[str, Block]] = layer_at if kind == "layer" else matmul_at
+    blocks_at: Callable[..., dict[str, Benchmark]] = layer_at if kind == "layer" else matmul_at
     rows = sweep(axes, blocks_at, config, args.rounds or 5)
     device, precision = jax.local_devices()[0].device_kind, config.train.precision
     title = f"Measured on one {device}, in {precision}"

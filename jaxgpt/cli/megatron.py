@@ -53,7 +53,7 @@ def _print_config(given: Mapping[Flag, Any], repeats: list[str], named_devices: 
     import jax
 
     from jaxgpt.data.paths import parse_split
-    from jaxgpt.train.progress import Course
+    from jaxgpt.train.progress import RemainingSteps
 
     devices = named_devices or jax.device_count()
     job = translate(given, devices)
@@ -63,7 +63,7 @@ def _print_config(given: Mapping[Flag, Any], repeats: list[str], named_devices: 
         logger.warning("Training also needs %s.", "; ".join(job.missing))
     parse_split(config.data.split)
     if config.train.iters or config.train.samples:  # epochs would need the data
-        Course(config)
+        RemainingSteps(config)
     if parallel.strategy not in (None, "auto"):
         read_json_object(parallel.strategy)
     if devices < parallel.tensor * parallel.pipeline or (parallel.strategy and devices == 1):

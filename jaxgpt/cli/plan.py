@@ -21,7 +21,7 @@ from jaxgpt.util.terminal import show
 
 if TYPE_CHECKING:
     from jaxgpt.cluster.profile import HardwareProfile
-    from jaxgpt.plan.cost.parts import Parts
+    from jaxgpt.plan.cost.model import CostModel
     from jaxgpt.plan.search.space import Space
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxgpt.compat.galvatron import write_galvatron_strategy
     from jaxgpt.explain.memory import memory_limit
     from jaxgpt.plan.auto import compiled_peak, default_budget
-    from jaxgpt.plan.cost.parts import Parts
+    from jaxgpt.plan.cost.model import CostModel
     from jaxgpt.plan.planner import choose_plan
     from jaxgpt.plan.profiles.files import apply_profiles
     from jaxgpt.plan.summary import as_text, summarise
@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> None:
         except UserError as error:
             raise UserError(f"{error}, or give --no-compile to plan without the compiler's check.") from None
     built_in = data_sheet(target) if target else devices_at_hand()
-    parts = Parts(config, *apply_profiles(built_in, config, read_profiles(args.profile, built_in)))
+    parts = CostModel(config, *apply_profiles(built_in, config, read_profiles(args.profile, built_in)))
     budget = int(args.memory_gb * GIB) if args.memory_gb else default_budget(target)
     if budget > (usual := memory_limit(target)):
         logger.warning("JAX takes only %s of such a device, so a plan may not fit there.", size_text(usual))
@@ -154,7 +154,7 @@ def _space(args: argparse.Namespace, config: Config) -> "Space":
     return space
 
 
-def _with_batches(space: "Space", args: argparse.Namespace, parts: "Parts", budget: int) -> "Space":
+def _with_batches(space: "Space", args: argparse.Namespace, parts: "CostModel", budget: int) -> "Space":
     from jaxgpt.plan.planner import recommended_least_batch
 
     if not (args.max_batch or args.min_batch or args.batch_step):

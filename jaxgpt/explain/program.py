@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxgpt.explain.hlo import Array, Computation, Groups, Instruction, Module, device_groups, numbers, parse_module
-from jaxgpt.explain.structure import Landmarks, Place, is_layer_scope, scope_names
+from jaxgpt.explain.structure import Place, StepStructure, is_layer_scope, scope_names
 from jaxgpt.kernels.flash.ranges import WIDEST_FOR_ONE_WALK
 from jaxgpt.train.step import Trainer
 
@@ -88,7 +88,7 @@ class Program:
 def read_program(text: str | Module, trainer: Trainer, smallest_copy: int = 2**20) -> Program:
     """`text` is `compiled.as_text()` for this trainer's step, parsed or not."""
     module = parse_module(text) if isinstance(text, str) else text
-    found = _Reader(module, Landmarks(trainer)).read(module.entry, Place())
+    found = _Reader(module, StepStructure(trainer)).read(module.entry, Place())
     return Program(
         [operation for operation in found if isinstance(operation, Collective)],
         [operation for operation in found if isinstance(operation, Matmul)],
@@ -99,7 +99,7 @@ def read_program(text: str | Module, trainer: Trainer, smallest_copy: int = 2**2
 @dataclass(frozen=True)
 class _Reader:
     module: Module
-    landmarks: Landmarks
+    structure: StepStructure
 
     def read(self, name: str, place: Place) -> list[Operation]:
         computation = self.module.computations[name]
@@ -128,13 +128,13 @@ class _Reader:
     def _operations(self, instruction: Instruction, computation: Computation, place: Place) -> Iterable[Operation]:
         opcode = instruction.opcode.removesuffix("-start")
         if opcode in ("while", "conditional"):
-            for called, inside in self.landmarks.nested(instruction, place):
+            for called, inside in self.structure.nested(instruction, place):
                 yield from self.read(called, inside)
         elif opcode == "copy" or (opcode == "fusion" and self._only_moves(instruction)):
             array = computation[instruction.operands[0]].arrays[0]
             yield Copy(**_common(instruction, array, place), shape=array.shape, bytes=array.bytes)
         elif opcode in ("fusion", "async", "call"):
-            inner = self.read(*self.landmarks.nested(instruction, place)[0])
+            inner = self.read(*self.structure.nested(instruction, place)[0])
             # Within a fusion, a copy is only a way to index.
             yield from (operation for operation in inner if opcode != "fusion" or not isinstance(operation, Copy))
         elif opcode in COLLECTIVES:
@@ -147,14 +147,14 @@ class _Reader:
         return bool(opcodes) and opcodes <= _MOVES
 
     def _collective(self, instruction: Instruction, inputs: list[Array], place: Place) -> Collective:
-        kind, groups = instruction.opcode.removesuffix("-start"), device_groups(instruction, self.landmarks.devices)
+        kind, groups = instruction.opcode.removesuffix("-start"), device_groups(instruction, self.structure.devices)
         return Collective(
             **_common(instruction, max(inputs, key=lambda array: array.bytes), place),
             kind=kind,
             bytes=sum(array.bytes for array in inputs) * (len(groups[0]) if kind == "all-gather" else 1),
             groups=groups,
-            axes=self.landmarks.axes(groups, instruction.scope, place),
-            between_hosts=self.landmarks.between_hosts(groups),
+            axes=self.structure.axes(groups, instruction.scope, place),
+            between_hosts=self.structure.between_hosts(groups),
         )
 
 

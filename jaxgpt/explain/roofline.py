@@ -12,7 +12,7 @@ from jaxgpt.cluster.hardware import Card, find_card
 from jaxgpt.explain.hlo import Computation, Instruction, Module
 from jaxgpt.explain.kernel_bytes import fusion_bytes
 from jaxgpt.explain.program import COLLECTIVES, Matmul, find_matmul
-from jaxgpt.explain.structure import Landmarks, Place, scope_names
+from jaxgpt.explain.structure import Place, StepStructure, scope_names
 
 MATMULS, ATTENTION = "matmuls", "attention"
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier"}
@@ -69,7 +69,7 @@ class Kernel(NamedTuple):
         return self.seconds * (1 if self.place.runs is None else self.place.runs)
 
 
-def price_kernels(module: Module, landmarks: Landmarks, rates: Rates) -> list[Kernel]:
+def price_kernels(module: Module, structure: StepStructure, rates: Rates) -> list[Kernel]:
     """In running order. Collectives are left out."""
 
     def walk(name: str, place: Place) -> Iterator[Kernel]:
@@ -79,7 +79,7 @@ def price_kernels(module: Module, landmarks: Landmarks, rates: Rates) -> list[Ke
             if opcode in _FREE | COLLECTIVES or opcode.endswith("-done") or instruction.target == "AllocateBuffer":
                 continue
             if opcode in ("while", "conditional", "call", "async"):
-                for called, inside in landmarks.nested(instruction, place):
+                for called, inside in structure.nested(instruction, place):
                     yield from walk(called, inside)
                 continue
             body = module.computations[instruction.called("calls")[0]] if opcode == "fusion" else None

@@ -8,7 +8,7 @@ from jaxgpt.cluster.profile import Group, HardwareProfile, Links
 from jaxgpt.explain.hlo import Module
 from jaxgpt.explain.program import Collective, Program
 from jaxgpt.explain.roofline import Kernel, Rates, price_kernels
-from jaxgpt.explain.structure import Landmarks, scope_names
+from jaxgpt.explain.structure import StepStructure, scope_names
 from jaxgpt.model.counts import flops_per_token
 from jaxgpt.parallel.schedules import timetable
 from jaxgpt.parallel.strategy import Strategy
@@ -43,7 +43,7 @@ def model_step_time(
     module: Module, program: Program, trainer: Trainer, card: Card, hardware: HardwareProfile
 ) -> StepTime:
     config, strategy = trainer.config, trainer.strategy
-    kernels = price_kernels(module, Landmarks(trainer), Rates.of(card))
+    kernels = price_kernels(module, StepStructure(trainer), Rates.of(card))
     by_kind: dict[str, float] = collections.defaultdict(float)
     for kernel in kernels:
         by_kind[kernel.kind] += kernel.step_seconds

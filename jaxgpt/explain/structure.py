@@ -24,7 +24,7 @@ def is_layer_scope(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Loop:
+class WhileLoop:
     name: str
     """`micro-batches`, a pipeline's `ticks`, or the scope around it: `layers_0-11`, `layers_0-11_backward`, `head`."""
     trips: int | None
@@ -42,14 +42,14 @@ class Loop:
 class Place:
     """Where an instruction stands in the program."""
 
-    loops: tuple[Loop, ...] = ()
+    loops: tuple[WhileLoop, ...] = ()
     """Outermost first."""
     in_conditional: bool = False
     runs: float | None = 1.0
     """Times that a device runs it in a step with a full batch, averaged over a pipeline's stages. None if unknown."""
 
 
-class Landmarks:
+class StepStructure:
     def __init__(self, trainer: Trainer) -> None:
         self._strategy, self._mesh, self._vocabulary = trainer.strategy, trainer.mesh, trainer.storage.vocabulary
         self._segments = {segment.name: segment for segment in trainer.objective().form.segments}
@@ -81,7 +81,7 @@ class Landmarks:
             runs = self._turns * int((segment.numbers >= 0).sum())
         elif name == "micro-batches":  # while the batch ramps up, the run decides how many
             runs = self._turns
-        return replace(place, loops=(*place.loops, Loop(name, trips)), runs=runs)
+        return replace(place, loops=(*place.loops, WhileLoop(name, trips)), runs=runs)
 
     def _in_branch(self, place: Place, is_true: bool) -> Place:
         """In a tick, a true branch is the first or last stage's extra work. Any other branch counts as always run."""

@@ -26,7 +26,7 @@ from jaxgpt.parallel import sbp
 from jaxgpt.parallel.mesh import build_mesh, dispatched
 from jaxgpt.parallel.stack import Tree
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
-from jaxgpt.parallel.zero import Sharded
+from jaxgpt.parallel.zero import ShardedParameter
 from jaxgpt.util.lazy_arrays import each_layer
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class Network:
     def context(self) -> int:
         return self.config.max_position_embeddings
 
-    def _place(self, sharded: Sharded, array: np.ndarray) -> jax.Array:
+    def _place(self, sharded: ShardedParameter, array: np.ndarray) -> jax.Array:
         array = np.asarray(array, self.mode.dtype if sharded.is_matrix else np.float32)
         if sharded.padded_shape != array.shape:
             array = np.pad(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxgpt.model.sections import Sections, join_sections, split_sections
 from jaxgpt.model.storage import Storage
 from jaxgpt.parallel.stack import Tree
-from jaxgpt.parallel.zero import Sharded
+from jaxgpt.parallel.zero import ShardedParameter
 
 
 class ComputeForm:
@@ -25,7 +25,7 @@ class ComputeForm:
         self._pieces = [segment.unrolled() if unrolled else [segment] for segment in storage.segments]
         self.segments = [piece for pieces in self._pieces for piece in pieces]
 
-        def apart(sharded: Sharded, sections: Sections) -> Any:
+        def apart(sharded: ShardedParameter, sections: Sections) -> Any:
             return tuple(_narrowed(sharded, width, sum(sections)) for width in sections) or sharded
 
         layers = [jax.tree.map(apart, tree, self._sections) for tree in storage.sharded["layers"]]
@@ -58,6 +58,6 @@ class ComputeForm:
         return cut | {"layers": layers}
 
 
-def _narrowed(sharded: Sharded, width: int, whole: int) -> Sharded:
+def _narrowed(sharded: ShardedParameter, width: int, whole: int) -> ShardedParameter:
     shape, padded = ((*sizes[:-1], sizes[-1] * width // whole) for sizes in (sharded.shape, sharded.padded_shape))
     return dataclasses.replace(sharded, shape=shape, padded_shape=padded)

@@ -16,7 +16,7 @@ from jaxgpt.parallel.logical import LogicalParameter
 from jaxgpt.parallel.mesh import layout_of
 from jaxgpt.parallel.stack import Tree, make_segments
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
-from jaxgpt.parallel.zero import Sharded, shard
+from jaxgpt.parallel.zero import ShardedParameter, shard
 
 
 class Storage:
@@ -49,7 +49,7 @@ class Storage:
         )
 
     def abstract(self) -> Tree:
-        def leaf(stack: tuple[int, ...], sharded: Sharded) -> jax.ShapeDtypeStruct:
+        def leaf(stack: tuple[int, ...], sharded: ShardedParameter) -> jax.ShapeDtypeStruct:
             sharding = NamedSharding(self.mesh, sharded.spec)
             return jax.ShapeDtypeStruct((*stack, *sharded.padded_shape), jnp.float32, sharding=sharding)
 
@@ -70,7 +70,7 @@ class Storage:
         embedding, head = self.gpt.embedding.initial_weights(embedding_key), self.gpt.head.initial_weights(head_key)
         layers = [jax.vmap(layer)(jnp.asarray(segment.numbers.ravel())) for segment in self.segments]
         return jax.tree.map(
-            Sharded.pad, self.sharded, {"ends": {"embedding": embedding, "head": head}, "layers": layers}
+            ShardedParameter.pad, self.sharded, {"ends": {"embedding": embedding, "head": head}, "layers": layers}
         )
 
     def abstract_logical(self) -> Tree:

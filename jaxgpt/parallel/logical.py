@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxgpt.parallel import sbp
 from jaxgpt.parallel.mesh import dispatched
 from jaxgpt.parallel.sbp import Axes
-from jaxgpt.parallel.zero import Sharded
+from jaxgpt.parallel.zero import ShardedParameter
 
 
 class LogicalParameter:
@@ -22,7 +22,9 @@ class LogicalParameter:
     has one piece.
     """
 
-    def __init__(self, shape: tuple[int, ...], pieces: list[Sharded], numbers: list[np.ndarray], mesh: Mesh) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], pieces: list[ShardedParameter], numbers: list[np.ndarray], mesh: Mesh
+    ) -> None:
         self._shape, self._pieces, self._mesh = shape, pieces, mesh
         self._numbers = numbers if len(shape) > len(pieces[0].shape) else None
         in_order = self._numbers is None or np.array_equal(numbers[0], np.arange(shape[0]))
@@ -63,18 +65,18 @@ class LogicalParameter:
                     break
         return axes
 
-    def _must_be_whole(self, piece: Sharded) -> set[int]:
+    def _must_be_whole(self, piece: ShardedParameter) -> set[int]:
         """The dimensions that a device needs all of to reorder or unpad the piece."""
         stacked = int(self._numbers is not None)
         sizes = enumerate(zip(piece.shape, piece.padded_shape, strict=True), start=stacked)
         return {*range(stacked), *(dimension for dimension, (size, padded) in sizes if size != padded)}
 
-    def _halfway(self, piece: Sharded) -> list[Axes]:
+    def _halfway(self, piece: ShardedParameter) -> list[Axes]:
         return [() if dimension in self._must_be_whole(piece) else axes for dimension, axes in enumerate(self._axes)]
 
     @functools.cached_property
     def _join(self) -> Callable[..., jax.Array]:
-        def unpad(piece: Sharded, array: jax.Array) -> jax.Array:
+        def unpad(piece: ShardedParameter, array: jax.Array) -> jax.Array:
             array = piece.unpad(sbp.resplit(array, _axes_of(piece), self._halfway(piece)))
             return sbp.resplit(array, self._halfway(piece), self._axes)
 
@@ -88,7 +90,7 @@ class LogicalParameter:
 
     @functools.cached_property
     def _cut(self) -> Callable[..., list[jax.Array]]:
-        def pad(piece: Sharded, array: jax.Array) -> jax.Array:
+        def pad(piece: ShardedParameter, array: jax.Array) -> jax.Array:
             array = piece.pad(sbp.resplit(array, self._axes, self._halfway(piece)))
             return sbp.resplit(array, self._halfway(piece), _axes_of(piece))
 
@@ -104,5 +106,5 @@ class LogicalParameter:
         return jax.jit(jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False))
 
 
-def _axes_of(piece: Sharded) -> list[Axes]:
+def _axes_of(piece: ShardedParameter) -> list[Axes]:
     return [(axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in piece.spec]

@@ -20,7 +20,7 @@ from jaxgpt.parallel import sbp
 from jaxgpt.parallel.mesh import STAGE, Layout, layout_of
 from jaxgpt.parallel.split_gradient import Layer, SplitGradient
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
-from jaxgpt.parallel.zero import Sharded
+from jaxgpt.parallel.zero import ShardedParameter
 
 Tree = Any
 Index = jax.Array | int
@@ -158,7 +158,7 @@ class _Loop:
 
         @jax.named_scope("accumulate")
         def add(totals: Tree, row: Index, gradients: Tree) -> Tree:
-            gradients = jax.tree.map(Sharded.for_accumulator, self.sharding, gradients)
+            gradients = jax.tree.map(ShardedParameter.for_accumulator, self.sharding, gradients)
             return _put(totals, row, jax.tree.map(jnp.add, _take(totals, row), gradients))
 
         def one_layer(done: Index, carry: Tree) -> Tree:
@@ -197,7 +197,7 @@ class _Loop:
         return self._gather(weights), x
 
     def _gather(self, weights: Tree) -> Tree:
-        return jax.tree.map(Sharded.for_use, self.sharding, weights)
+        return jax.tree.map(ShardedParameter.for_use, self.sharding, weights)
 
 
 def _take(stacks: Tree, row: Index) -> Tree:

@@ -14,7 +14,7 @@ from jax import lax
 from jaxgpt.parallel.mesh import Layout
 from jaxgpt.parallel.split_gradient import Layer, SplitGradient
 from jaxgpt.parallel.stack import Segment, Tree, Turn
-from jaxgpt.parallel.zero import Sharded
+from jaxgpt.parallel.zero import ShardedParameter
 
 
 class UnrolledStack:
@@ -84,9 +84,9 @@ class UnrolledStack:
             # Or XLA would merge the gathers, hoist them out of the step's loop, and keep them.
             weights, after = lax.optimization_barrier((weights, after))
         with jax.named_scope(self.segments[number].name + way):
-            return jax.tree.map(Sharded.for_use, self.shardings[number], weights), after
+            return jax.tree.map(ShardedParameter.for_use, self.shardings[number], weights), after
 
     def _add(self, number: int, totals: Tree, gradients: Tree) -> Tree:
         with jax.named_scope(f"{self.segments[number].name}_backward/accumulate"):
-            gradients = jax.tree.map(Sharded.for_accumulator, self.shardings[number], gradients)
+            gradients = jax.tree.map(ShardedParameter.for_accumulator, self.shardings[number], gradients)
             return jax.tree.map(lambda total, gradient: (total[0] + gradient)[None], totals, gradients)

@@ -23,7 +23,7 @@ from jaxgpt.parallel.sbp import B, P, Placement, S, Sbp, Split
 
 
 @dataclass(frozen=True)
-class Sharded:
+class ShardedParameter:
     """How one parameter is held. Dimensions count from the end, so that a stack of layers is placed like one layer."""
 
     shape: tuple[int, ...]
@@ -96,7 +96,7 @@ class Sharded:
 
 def shard(
     shape: tuple[int, ...], declared: Placement, layout: Layout, zero: int, mesh: Mesh, stacked: bool, tile: int = 1
-) -> Sharded:
+) -> ShardedParameter:
     """Place a parameter. A tensor-split dimension is padded until each device's share is a multiple of `tile`."""
     rank, padded = len(shape), list(shape)
     tensor: Sbp = B
@@ -109,7 +109,7 @@ def shard(
         data = next(S(dimension) for dimension in range(-rank, 0) if S(dimension) != tensor)
         padded[data.dimension] = _round_up(shape[data.dimension], _degree(layout.data, mesh))
     master = dataclasses.replace(declared, stage=S(0) if stacked else B, data=data, tensor=tensor)
-    return Sharded(shape, tuple(padded), master, layout, zero if data != B else 0)
+    return ShardedParameter(shape, tuple(padded), master, layout, zero if data != B else 0)
 
 
 def _degree(axes: sbp.Axes, mesh: Mesh) -> int:

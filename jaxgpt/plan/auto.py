@@ -10,7 +10,7 @@ from jaxgpt.config import Config
 from jaxgpt.explain.compiling import compile_without_gpu
 from jaxgpt.explain.memory import memory_limit
 from jaxgpt.parallel.strategy import Strategy
-from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.planner import choose_plan
 from jaxgpt.plan.search.space import space_of
 from jaxgpt.train.step import Trainer
@@ -25,7 +25,7 @@ def auto_strategy(config: Config, target: Target | None = None) -> Strategy:
     hardware = data_sheet(target) if target else devices_at_hand()
     # A CPU's share of the host's memory is no hard limit, and is not worth a compile.
     check = None if hardware.device == "cpu" else functools.partial(compiled_peak, config, target)
-    plan = choose_plan(Parts(config, hardware), space_of(config), default_budget(target), check).plans[0]
+    plan = choose_plan(CostModel(config, hardware), space_of(config), default_budget(target), check).plans[0]
     logger.info("Planned for %s on each device, from the %s.", size_text(plan.peak_bytes), hardware.source)
     return plan.strategy
 

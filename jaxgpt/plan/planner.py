@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from jaxgpt.errors import UserError, counted
 from jaxgpt.explain.saving import saving_bytes
 from jaxgpt.parallel.strategy import Strategy
-from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.cost.step import Estimate
 from jaxgpt.plan.search.search import Search
 from jaxgpt.plan.search.space import Space
@@ -35,7 +35,7 @@ class Outcome:
 
 
 def choose_plan(
-    parts: Parts, space: Space, budget: int, compiled_peak: Callable[[Strategy], int] | None, count: int = 1
+    parts: CostModel, space: Space, budget: int, compiled_peak: Callable[[Strategy], int] | None, count: int = 1
 ) -> Outcome:
     search, share = Search(parts, space), 1.0 if compiled_peak else UNCHECKED_SHARE
     rejected: list[tuple[Estimate, int]] = []
@@ -69,7 +69,7 @@ def choose_plan(
         plans = search.best(limit + 1, count)
 
 
-def recommended_least_batch(parts: Parts, space: Space, budget: int, most: int) -> int:
+def recommended_least_batch(parts: CostModel, space: Space, budget: int, most: int) -> int:
     """The largest batch that fits as one micro-batch with no recomputation. A smaller one leaves memory unused."""
     plain = dataclasses.replace(space, micro_batches=(1,), recompute=("none",), pipeline=(1,), stage_layers=None)
     batch = parts.hardware.devices
@@ -96,7 +96,7 @@ def _shortfall(search: Search, budget: int, share: float) -> str:
         f"No plan fits in {size_text(budget)} on {'each of ' * (devices > 1)}{these}. The smallest needs {enough:g} GiB"
     )
     for _ in range(_MOST_DOUBLINGS):
-        parts = Parts(parts.config, parts.hardware.doubled(), parts.measurements)
+        parts = CostModel(parts.config, parts.hardware.doubled(), parts.measurements)
         if Search(parts, space).least_bytes() <= share * budget:
             more = parts.hardware
             return (

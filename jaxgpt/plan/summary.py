@@ -6,13 +6,13 @@ from typing import Any
 from jaxgpt.cluster.hardware import peak_flops
 from jaxgpt.explain.saving import saving_bytes
 from jaxgpt.model.counts import flops_per_token, parameter_count
-from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.cost.step import Estimate
 from jaxgpt.plan.planner import UNCHECKED_SHARE, Outcome
 from jaxgpt.util.text import GIB, columns, size_text
 
 
-def summarise(outcome: Outcome, parts: Parts, time_factor: float) -> dict[str, Any]:
+def summarise(outcome: Outcome, parts: CostModel, time_factor: float) -> dict[str, Any]:
     """The chosen plan's figures stand at the top level, and again as the first of `plans`."""
     plans = [_describe(plan, parts, time_factor) for plan in outcome.plans]
     return {
@@ -33,7 +33,7 @@ def summarise(outcome: Outcome, parts: Parts, time_factor: float) -> dict[str, A
     }
 
 
-def _describe(plan: Estimate, parts: Parts, time_factor: float) -> dict[str, Any]:
+def _describe(plan: Estimate, parts: CostModel, time_factor: float) -> dict[str, Any]:
     model, train, strategy = parts.config.model, parts.config.train, plan.strategy
     seconds = time_factor * plan.step_seconds
     samples_per_second = strategy.global_batch_size / seconds

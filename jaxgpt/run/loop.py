@@ -27,7 +27,7 @@ from jaxgpt.run.signals import StopRequests
 from jaxgpt.telemetry.metrics import Metrics
 from jaxgpt.telemetry.stopwatch import Stopwatch, Tracer
 from jaxgpt.train.batch import Batch
-from jaxgpt.train.progress import Course, Progress
+from jaxgpt.train.progress import Progress, RemainingSteps
 from jaxgpt.train.state import TrainState
 from jaxgpt.train.step import Trainer
 
@@ -35,11 +35,11 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
-class Loop:
+class TrainingLoop:
     config: Config
     trainer: Trainer
     data: RunData
-    course: Course
+    remaining: RemainingSteps
     progress: Progress
     checkpoints: CheckpointWriter | None
     metrics: Metrics
@@ -61,20 +61,20 @@ class Loop:
     def early_stop(self) -> str | None:
         """After `run`: what ended this start before the end of the run, if anything did."""
         step, train = self.progress.step, self.config.train
-        if (reason := self.stop.reason(step)) or step == self.course.last_step:
+        if (reason := self.stop.reason(step)) or step == self.remaining.last_step:
             return reason
         if train.exit_at_iter and step >= train.exit_at_iter:
             return f"train.exit_at_iter={train.exit_at_iter}"
         return f"train.exit_interval={train.exit_interval}"
 
     def run(self, state: TrainState) -> TrainState:
-        """Train to the end of the course, or until something asks for a stop. The last step is saved."""
+        """Train to the last step, or until something asks for a stop. The last step is saved."""
         if self.progress.step == 0 and self.config.checkpoint.save_initial:
             self._save(state)
         self._evaluate_if_due(state)  # an earlier start may have ended between this step's save and its evaluation
         with closing(self.tracer):
             state = self._train(state)
-        if self.progress.step == self.course.last_step and self._divergence.steps > 1:
+        if self.progress.step == self.remaining.last_step and self._divergence.steps > 1:
             self._give_up()
         self._save(state)
         self._evaluate_if_due(state)
@@ -84,13 +84,13 @@ class Loop:
         return state
 
     def _train(self, state: TrainState) -> TrainState:
-        steps = range(self.progress.step + 1, self.course.stop_step + 1)
+        steps = range(self.progress.step + 1, self.remaining.stop_step + 1)
         interval = self.config.checkpoint.interval
         self.stopwatch.switch("step")
         with closing(
-            training_batches(self.trainer, self.data.train, self.course, self.config.data.num_workers)
+            training_batches(self.trainer, self.data.train, self.remaining, self.config.data.num_workers)
         ) as batches:
-            for step, span in zip(steps, self.course, strict=False):
+            for step, span in zip(steps, self.remaining, strict=False):
                 self.watchdog.progress(f"step {step}")
                 if self.tracer.changes_before(step):
                     self._catch_up()
@@ -134,9 +134,9 @@ class Loop:
         values, progress = reading.result(), self.progress
         progress.step += 1
         progress.trained_samples = trained + size
-        progress.consumed_samples = self.course.positions(trained + size - 1) + 1
+        progress.consumed_samples = self.remaining.positions(trained + size - 1) + 1
         progress.skipped_steps += values["skipped"]
-        self._divergence.observe(values, self.course.positions(trained))
+        self._divergence.observe(values, self.remaining.positions(trained))
         self.metrics.step(progress, size, values, force=self._divergence.hopeless)
         if self.checkpoints:
             self.checkpoints.check()
@@ -169,7 +169,7 @@ class Loop:
 
     def _evaluation_due(self, step: int) -> bool:
         train = self.config.train
-        due = step == self.course.last_step or (step > 0 and step % train.eval_interval == 0)
+        due = step == self.remaining.last_step or (step > 0 and step % train.eval_interval == 0)
         return due and train.eval_iters > 0 and self.metrics.last_evaluation.get("step") != step
 
     def _evaluate_if_due(self, state: TrainState) -> None:
@@ -179,14 +179,14 @@ class Loop:
             return
         losses = {}
         with self.stopwatch.charging("evaluation"):
-            spans = self.course.evaluation_spans(step)
+            spans = self.remaining.evaluation_spans(step)
             sums = {name: self._loss_sum(state, samples, spans) for name, samples in self.data.valid.items()}
             if sums:
                 losses["valid_loss"] = _mean(*map(sum, zip(*sums.values(), strict=True)))
             if len(sums) > 1:
                 losses |= {f"valid_loss/{name}": _mean(*pair) for name, pair in sums.items()}
-            if step == self.course.last_step and self.data.test is not None:
-                losses["test_loss"] = _mean(*self._loss_sum(state, self.data.test, self.course.evaluation_spans()))
+            if step == self.remaining.last_step and self.data.test is not None:
+                losses["test_loss"] = _mean(*self._loss_sum(state, self.data.test, self.remaining.evaluation_spans()))
         if losses and not self.stop.reason(step):
             self.metrics.evaluation(step, losses)
 

@@ -16,17 +16,17 @@ from jaxgpt.errors import counted
 from jaxgpt.model.counts import parameter_count
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.run import resume
-from jaxgpt.run.loop import Loop
+from jaxgpt.run.loop import TrainingLoop
 from jaxgpt.run.start import Start
 from jaxgpt.telemetry.display import named_losses
-from jaxgpt.train.progress import Course
+from jaxgpt.train.progress import RemainingSteps
 from jaxgpt.train.step import Trainer
 from jaxgpt.util.terminal import show
 
 logger = logging.getLogger(__name__)
 
 
-def facts(config: Config, strategy: Strategy, trainer: Trainer, course: Course) -> dict[str, Any]:
+def facts(config: Config, strategy: Strategy, trainer: Trainer, remaining: RemainingSteps) -> dict[str, Any]:
     """What config.json tells of the run beyond its settings."""
     return {
         "parameters": parameter_count(config.model),
@@ -40,7 +40,7 @@ def facts(config: Config, strategy: Strategy, trainer: Trainer, course: Course) 
             "virtual_stages": strategy.virtual_stages,
         },
         "attention": trainer.attention.kernel.name,
-        "last_step": course.last_step,
+        "last_step": remaining.last_step,
     }
 
 
@@ -49,7 +49,7 @@ def introduce(
     strategy: Strategy,
     trainer: Trainer,
     start: Start,
-    course: Course,
+    remaining: RemainingSteps,
     data: RunData,
     workdir: Path | None,
 ) -> None:
@@ -66,9 +66,11 @@ def introduce(
     logger.log(level, "Attention: %s%s (%s).", attention.kernel.name, cost, attention.reason.rstrip("."))
     if config.train.fp8 and device.platform == "cpu":
         logger.info("A CPU has no fp8 matmuls. It rounds their operands as a GPU would, and gains no speed by it.")
-    tokens = course.trained_at_end * model.seq_length
+    tokens = remaining.trained_at_end * model.seq_length
     passes = tokens / sum(part.tokens for part in data.train.parts)
-    logger.info(f"Length: {course.last_step:,} steps, {tokens:,} tokens, {passes:.3g} passes over the training data.")
+    logger.info(
+        f"Length: {remaining.last_step:,} steps, {tokens:,} tokens, {passes:.3g} passes over the training data."
+    )
     if len(data.train.parts) > 1:
         most, name = max(zip(data.train.epochs, (part.name for part in data.train.parts), strict=True))
         logger.info("The most repeated dataset is %s, with %.3g passes.", name, most)
@@ -89,13 +91,13 @@ def introduce(
             )
     if workdir is not None and not (start.checkpoint and start.checkpoint.path.is_relative_to(workdir)):
         logger.info("This is a new run, in %s.", workdir)
-    for note in course.notes():
+    for note in remaining.notes():
         logger.info(note)
     for sentence in config.idle_settings():
         logger.warning(sentence)
 
 
-def conclude(loop: Loop, first_step: int, workdir: Path | None, early: str | None) -> None:
+def conclude(loop: TrainingLoop, first_step: int, workdir: Path | None, early: str | None) -> None:
     step = loop.progress.step
     saved = (
         f" It is saved in {workdir / 'checkpoints' / str(step)}."
@@ -104,7 +106,7 @@ def conclude(loop: Loop, first_step: int, workdir: Path | None, early: str | Non
     )
     if loop.stop.reason(step):
         logger.info("Stopped at step %d: %s.%s", step, early, saved)
-    elif step == first_step == loop.course.last_step:
+    elif step == first_step == loop.remaining.last_step:
         logger.info("The run has already reached its end, at step %d. To go on, make it longer (train.iters).", step)
     elif step == first_step:
         logger.info("The run is already at step %d. To go on, raise or unset train.exit_at_iter.", step)

@@ -10,16 +10,18 @@ import numpy as np
 from jaxgpt.data.loader import load_batches
 from jaxgpt.data.samples import Samples
 from jaxgpt.train.batch import Batch
-from jaxgpt.train.progress import Course, CourseSamples
+from jaxgpt.train.progress import RemainingSteps, UnskippedSamples
 from jaxgpt.train.step import Trainer
 
 _AHEAD = 2
 
 
-def training_batches(trainer: Trainer, samples: Samples, course: Course, workers: int) -> Generator[Batch, None, None]:
-    loaded = load_batches(cast(Samples, CourseSamples(samples, course)), course, trainer.host_rows, workers)
+def training_batches(
+    trainer: Trainer, samples: Samples, remaining: RemainingSteps, workers: int
+) -> Generator[Batch, None, None]:
+    loaded = load_batches(cast(Samples, UnskippedSamples(samples, remaining)), remaining, trainer.host_rows, workers)
     # Dropout is seeded by the position in the sample order.
-    places = ((course.positions(first), size) for first, size in course)
+    places = ((remaining.positions(first), size) for first, size in remaining)
     return _prefetched(trainer, loaded, places, workers)
 
 

@@ -11,7 +11,7 @@ from jaxgpt.config.schema import flatten
 from jaxgpt.errors import UserError
 from jaxgpt.optim.batch_sizes import BatchSizes
 from jaxgpt.optim.schedule import Schedule, make_schedule
-from jaxgpt.train.progress import Course
+from jaxgpt.train.progress import RemainingSteps
 
 logger = logging.getLogger(__name__)
 
@@ -77,20 +77,20 @@ def loss_scale_carries_over(config: Config, saved: SavedCheckpoint) -> bool:
     return not _changed(config, saved, _LOSS_SCALE)
 
 
-def clock_batches(saved: SavedCheckpoint, course: Course) -> tuple[int, BatchSizes]:
+def clock_batches(saved: SavedCheckpoint, remaining: RemainingSteps) -> tuple[int, BatchSizes]:
     """The step at which the schedule's clock started, and the batches since: those that were, and those to come."""
     if clock := saved.description.get("clock"):
         first, past = clock["first_step"], BatchSizes.from_json(clock["batches"])
     else:  # version 0.1.0 kept only the latest settings
         first, past = 0, BatchSizes.of(Config.build(flatten({"train": saved.description["config"]["train"]})).train)
-    return first, past.then(saved.step - first, course.sizes)
+    return first, past.then(saved.step - first, remaining.sizes)
 
 
-def resumed_schedule(config: Config, saved: SavedCheckpoint, course: Course) -> tuple[Config, Schedule]:
+def resumed_schedule(config: Config, saved: SavedCheckpoint, remaining: RemainingSteps) -> tuple[Config, Schedule]:
     """The schedule to go on with, and the config with the scheduler settings that won."""
     kept, winner = Schedule(**saved.description["schedule"]), config.checkpoint.scheduler
     changed = _changed(config, saved, _SCHEDULER)
-    schedule = make_schedule(config.optimizer, clock_batches(saved, course)[1], course.total_samples)
+    schedule = make_schedule(config.optimizer, clock_batches(saved, remaining)[1], remaining.total_samples)
     if winner == "config":
         moved = [
             f"{name} from {was} to {getattr(schedule, name)}"
@@ -110,13 +110,13 @@ def resumed_schedule(config: Config, saved: SavedCheckpoint, course: Course) -> 
             "(in Megatron's flags, --override-lr-scheduler or --use-checkpoint-lr-scheduler)."
         )
     resized = _changed(config, saved, ["train.global_batch_size"])
-    if resized or course.total_samples != saved.description["total_samples"] or (schedule != kept and not changed):
+    if resized or remaining.total_samples != saved.description["total_samples"] or (schedule != kept and not changed):
         logger.info(
             "The schedule stays as the run first set it: warm-up over %d samples, and decay until sample %d; the run "
             "now ends at %d. To stretch the decay over the new length, add --config.checkpoint.scheduler=config.",
             kept.warmup_samples,
             kept.decay_samples,
-            course.total_samples,
+            remaining.total_samples,
         )
     return config, kept
 

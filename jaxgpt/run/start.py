@@ -19,7 +19,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.run import resume, vocabulary
 from jaxgpt.run.settings import drop_spent_keys
 from jaxgpt.run.strategy import load_strategy
-from jaxgpt.train.progress import Course, Progress
+from jaxgpt.train.progress import Progress, RemainingSteps
 
 logger = logging.getLogger(__name__)
 
@@ -47,14 +47,14 @@ class Start:
             return ""
         return None if self.is_own else self.checkpoint.description.get("last_metrics_line", "")
 
-    def open_data(self, config: Config) -> tuple[Course, RunData]:
+    def open_data(self, config: Config) -> tuple[RemainingSteps, RunData]:
         """`config` is this start's, with the batch size that the strategy settled."""
         progress = self.progress()
         if self.checkpoint:
             config = vocabulary.for_data(config, self.checkpoint)
-        course = Course(config, progress)
+        remaining = RemainingSteps(config, progress)
         pinned = self.checkpoint.data_order if self.checkpoint else None
-        return course, RunData(config, *course.split_sizes(), pinned, progress.consumed_samples)
+        return remaining, RunData(config, *remaining.split_sizes(), pinned, progress.consumed_samples)
 
 
 def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Start:

@@ -23,7 +23,7 @@ from jaxgpt.data.samples import Samples
 from jaxgpt.errors import UserError, import_extra
 from jaxgpt.optim.schedule import Schedule, make_schedule
 from jaxgpt.run import messages, resume
-from jaxgpt.run.loop import Loop
+from jaxgpt.run.loop import TrainingLoop
 from jaxgpt.run.out_of_memory import explaining_out_of_memory
 from jaxgpt.run.signals import StopRequests
 from jaxgpt.run.start import Start, find_start
@@ -34,7 +34,7 @@ from jaxgpt.telemetry.status import Status
 from jaxgpt.telemetry.step_profile import report_step_profile
 from jaxgpt.telemetry.stopwatch import Stopwatch, Tracer
 from jaxgpt.train.check import check_loss
-from jaxgpt.train.progress import Course, CourseSamples
+from jaxgpt.train.progress import RemainingSteps, UnskippedSamples
 from jaxgpt.train.state import TrainState
 from jaxgpt.train.step import Trainer
 from jaxgpt.util.json_files import naming
@@ -63,30 +63,30 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         start = find_start(config, workdir)
         config, strategy = choose_strategy(start.config)
         watchdog.progress("preparing the data")
-        course, data = start.open_data(config)
-        config, schedule = _choose_schedule(config, start, course)
+        remaining, data = start.open_data(config)
+        config, schedule = _choose_schedule(config, start, remaining)
         progress = start.progress()
-        status.step, status.last_step = progress.step, course.last_step
+        status.step, status.last_step = progress.step, remaining.last_step
         stopwatch.add(progress.seconds)
-        steps = range(progress.step + 1, course.last_step + 1)
+        steps = range(progress.step + 1, remaining.last_step + 1)
         processes.from_first(lambda: _check_outputs(config))
         tracer = Tracer(config.log.profile_steps, tensorboard_folder(config, workdir), steps)
         run = {
             "schedule": dataclasses.asdict(schedule),
-            "total_samples": course.total_samples,
+            "total_samples": remaining.total_samples,
             "data_order": data.order,
         }
         processes.require_agreement({**run, "strategy": repr(strategy), "tokenizer": start.tokenizer.fingerprint})
         trainer = Trainer(config, strategy, schedule, start.tokenizer.eod)
-        messages.introduce(config, strategy, trainer, start, course, data, workdir)
+        messages.introduce(config, strategy, trainer, start, remaining, data, workdir)
 
-        checkpoints, goes_on = None, course.stop_step > progress.step
+        checkpoints, goes_on = None, remaining.stop_step > progress.step
         if workdir is not None:
-            facts: dict[str, object] = {"run": messages.facts(config, strategy, trainer, course) | run}
+            facts: dict[str, object] = {"run": messages.facts(config, strategy, trainer, remaining) | run}
             processes.from_first(lambda: _prepare(workdir, config, start, facts, goes_on))
             if config.checkpoint.save:
                 description = {"config": config.to_dict(), "name": config.name, "flags": sorted(config.chosen), **run}
-                description["clock"] = _clock(start, course)
+                description["clock"] = _clock(start, remaining)
                 checkpoints = stack.enter_context(
                     CheckpointWriter(workdir, config.checkpoint, start.tokenizer, description)
                 )
@@ -106,8 +106,8 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
                 logger.info("Layers: %s.", trainer.unrolling)
                 processes.barrier("compiled")
         with Metrics(config, strategy, workdir, steps, start.metrics_proof(), stopwatch, status) as metrics:
-            loop = Loop(
-                config, trainer, data, course, progress, checkpoints, metrics, stop, watchdog, stopwatch, tracer
+            loop = TrainingLoop(
+                config, trainer, data, remaining, progress, checkpoints, metrics, stop, watchdog, stopwatch, tracer
             )
             state = loop.run(state)
         early = loop.early_stop()
@@ -115,7 +115,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         if config.log.step_profile != "off" and progress.step >= steps.start and not stop.reason(progress.step):
             watchdog.progress("profiling the step")
             report_step_profile(config.log, trainer, state, loop.seconds_per_step())
-        if config.log.sample_tokens and progress.step == course.last_step and not stop.reason(progress.step):
+        if config.log.sample_tokens and progress.step == remaining.last_step and not stop.reason(progress.step):
             watchdog.progress("generating a sample")
             messages.show_sample(config, trainer.export_state(state)["params"], start.tokenizer, workdir)
         status.write("stopped_early" if early else "finished", early)
@@ -126,12 +126,13 @@ def compare_with_one_device(config: Config) -> None:
     """Run the first batches under the layout and on one device. Writes nothing."""
     start = find_start(config, None)
     config, strategy = choose_strategy(start.config)
-    course, data = dataclasses.replace(start, checkpoint=None).open_data(config)
+    remaining, data = dataclasses.replace(start, checkpoint=None).open_data(config)
     batch = config.train.global_batch_size
     spans = [
-        (first, min(batch, course.trained_at_end - first)) for first, _ in itertools.islice(course, _CHECKED_STEPS)
+        (first, min(batch, remaining.trained_at_end - first))
+        for first, _ in itertools.islice(remaining, _CHECKED_STEPS)
     ]
-    samples = cast(Samples, CourseSamples(data.train, course))
+    samples = cast(Samples, UnskippedSamples(data.train, remaining))
     logger.info("Comparing one device with %s.", strategy)
     for sentence in config.idle_settings():
         logger.warning(sentence)
@@ -155,30 +156,33 @@ def first_process_logs() -> Iterator[None]:
         package.setLevel(level)
 
 
-def _choose_schedule(config: Config, start: Start, course: Course) -> tuple[Config, Schedule]:
+def _choose_schedule(config: Config, start: Start, remaining: RemainingSteps) -> tuple[Config, Schedule]:
     if start.checkpoint is not None and start.with_optimizer:
-        return resume.resumed_schedule(config, start.checkpoint, course)
-    schedule = make_schedule(config.optimizer, course.sizes, course.total_samples)
-    if schedule.decay_style != "constant" and schedule.decay_samples <= schedule.warmup_samples < course.total_samples:
+        return resume.resumed_schedule(config, start.checkpoint, remaining)
+    schedule = make_schedule(config.optimizer, remaining.sizes, remaining.total_samples)
+    if (
+        schedule.decay_style != "constant"
+        and schedule.decay_samples <= schedule.warmup_samples < remaining.total_samples
+    ):
         logger.warning(
             "The decay's length counts from the first step, and the warm-up outlasts it, so the rate will fall from "
             "optimizer.lr to optimizer.min_lr in one step. Lengthen the decay, or shorten the warm-up."
         )
-    left = course.trained_at_end - start.progress().trained_samples
+    left = remaining.trained_at_end - start.progress().trained_samples
     if start.checkpoint and schedule.decay_style != "constant" and schedule.decay_samples > left:
         logger.warning(
             "The schedule starts afresh, and its decay takes %d samples, of which this run has %d left. To reach "
             "optimizer.min_lr, set optimizer.decay_iters=%d.",
-            *(schedule.decay_samples, left, len(course)),
+            *(schedule.decay_samples, left, len(remaining)),
         )
     return config, schedule
 
 
-def _clock(start: Start, course: Course) -> dict[str, object]:
+def _clock(start: Start, remaining: RemainingSteps) -> dict[str, object]:
     """What a later start needs to turn lengths in steps into samples, however the batch size has changed."""
-    first, batches = start.progress().step, course.sizes
+    first, batches = start.progress().step, remaining.sizes
     if start.checkpoint is not None and start.with_optimizer:
-        first, batches = resume.clock_batches(start.checkpoint, course)
+        first, batches = resume.clock_batches(start.checkpoint, remaining)
     return {"first_step": first, "batches": batches.to_json()}
 
 

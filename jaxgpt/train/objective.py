@@ -31,7 +31,7 @@ from jaxgpt.parallel.split_gradient import Layer
 from jaxgpt.parallel.stack import Index, Segment, Stack, Tree
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.parallel.unrolled import UnrolledStack
-from jaxgpt.parallel.zero import Sharded
+from jaxgpt.parallel.zero import ShardedParameter
 from jaxgpt.train.batch import Batch
 
 
@@ -74,7 +74,7 @@ class Objective:
         count: Index = strategy.micro_batches
         if trains and self.config.train.rampup_batch_size:
             count = -(-batch.size // (strategy.global_batch_size // strategy.micro_batches))
-        zeros = jax.tree.map(Sharded.new_accumulator, sharded, weights)
+        zeros = jax.tree.map(ShardedParameter.new_accumulator, sharded, weights)
         totals = (zeros["ends"], zeros["layers"]) if trains else None
         if strategy.pipeline == 1:
             loss, totals = run_in_turn(ends, stack, count, totals)
@@ -88,7 +88,7 @@ class Objective:
         if totals is None:
             return loss, ends.live_tokens, None
         with jax.named_scope("reduce_gradients"):
-            gradients = jax.tree.map(Sharded.for_optimizer, sharded, {"ends": totals[0], "layers": totals[1]})
+            gradients = jax.tree.map(ShardedParameter.for_optimizer, sharded, {"ends": totals[0], "layers": totals[1]})
         return loss, ends.live_tokens, jax.tree.map(lambda gradient: gradient / scale, self.form.join(gradients))
 
     def stack(self, weights: list[Tree], boundary: Layout) -> Stack | UnrolledStack:
@@ -194,7 +194,7 @@ class _Ends:
 
     @staticmethod
     def _gather(weights: Tree, sharded: Tree) -> Tree:
-        return jax.tree.map(Sharded.for_use, sharded, weights)
+        return jax.tree.map(ShardedParameter.for_use, sharded, weights)
 
     @staticmethod
     def _add(totals: Tree, sharded: Tree, gradients: Tree) -> Tree:

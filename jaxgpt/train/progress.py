@@ -30,7 +30,7 @@ class Progress:
     """Wall-clock time by activity, over all of the run's starts."""
 
 
-class Course(Sequence[tuple[int, int]]):
+class RemainingSteps(Sequence[tuple[int, int]]):
     """The steps from `start` to the end of the run. An item is (samples trained on before the step, its batch size)."""
 
     def __init__(self, config: Config, start: Progress | None = None) -> None:
@@ -114,14 +114,14 @@ class Course(Sequence[tuple[int, int]]):
         return notes
 
 
-class CourseSamples:
-    """Training samples, numbered as a course numbers them: with the skipped ones taken out."""
+class UnskippedSamples:
+    """Training samples, numbered as the run counts them: with the skipped ones taken out."""
 
-    def __init__(self, samples: Samples, course: Course) -> None:
-        self._samples, self._course, self.seq_length = samples, course, samples.seq_length
+    def __init__(self, samples: Samples, remaining: RemainingSteps) -> None:
+        self._samples, self._steps, self.seq_length = samples, remaining, samples.seq_length
 
     def read(self, sample_numbers: np.ndarray) -> np.ndarray:
-        return self._samples.read(self._course.positions(np.asarray(sample_numbers, np.int64)))
+        return self._samples.read(self._steps.positions(np.asarray(sample_numbers, np.int64)))
 
 
 def _samples_asked(config: Config) -> int:

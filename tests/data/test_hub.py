@@ -17,9 +17,9 @@ from huggingface_hub import constants
 from safetensors.numpy import save
 
 import jaxgpt
-from jaxgpt import hub as jaxgpt_hub
 from jaxgpt.cli import main
 from jaxgpt.config import Config
+from jaxgpt.data import hub as jaxgpt_hub
 from jaxgpt.data.hub import HubError, commit_of, find_on_hub, is_hub_name
 from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.errors import UserError

@@ -1,7 +1,6 @@
 """Kernels priced by hand at an H100's rates."""
 
 import pytest
-from tests.explain.test_program import CUBLAS, listing
 
 from jaxgpt.cluster.profile import data_sheet
 from jaxgpt.cluster.targets import Target
@@ -10,6 +9,7 @@ from jaxgpt.explain.program import read_program
 from jaxgpt.explain.step_time import model_step_time
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.strategy import strategy_from_config
+from tests.explain.test_program import CUBLAS, listing
 from tests.support import small_config
 
 N, MEMORY = 8192, 2.8e12

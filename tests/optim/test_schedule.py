@@ -6,7 +6,7 @@ import pytest
 from jaxgpt.config import load_config
 from jaxgpt.optim.batch_sizes import BatchSizes
 from jaxgpt.optim.schedule import Schedule, make_schedule
-from jaxgpt.train.progress import Course, Progress
+from jaxgpt.train.progress import Progress, RemainingSteps
 from tests.support import small_config
 
 CLOCK = np.arange(50)
@@ -90,8 +90,8 @@ def test_lengths_become_samples():
 def test_under_a_ramp_up_lengths_in_steps_take_those_steps(trained):
     lengths = {"optimizer__warmup_iters": 5, "optimizer__decay_iters": 16, "optimizer__wsd_decay_iters": 6}
     config = small_config(train__iters=30, train__rampup_batch_size="2 2 60", optimizer__decay_style="WSD", **lengths)
-    course = Course(config, Progress(0, trained, trained))
-    schedule = make_schedule(config.optimizer, course.sizes, course.total_samples)
-    rates = np.array([schedule.learning_rate(before - trained) for before, _ in course])
+    remaining = RemainingSteps(config, Progress(0, trained, trained))
+    schedule = make_schedule(config.optimizer, remaining.sizes, remaining.total_samples)
+    rates = np.array([schedule.learning_rate(before - trained) for before, _ in remaining])
     assert np.flatnonzero(np.isclose(rates, config.optimizer.lr)).tolist() == list(range(5, 11))
     assert np.flatnonzero(np.isclose(rates, config.optimizer.min_lr)).tolist() == list(range(16, 30))

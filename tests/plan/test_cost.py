@@ -18,8 +18,8 @@ from jaxgpt.parallel.schedules import IDLE, MICRO_BATCH, timetable
 from jaxgpt.parallel.stack import Stack
 from jaxgpt.parallel.strategy import LayerStrategy
 from jaxgpt.plan.auto import compiled_peak
-from jaxgpt.plan.cost.parts import Parts
-from jaxgpt.plan.cost.step import Frame, Step, estimate
+from jaxgpt.plan.cost.model import CostModel
+from jaxgpt.plan.cost.step import GlobalStrategy, Step, estimate
 from jaxgpt.plan.cost.traffic import Traffic
 from jaxgpt.plan.profiles.model import Measurement
 from jaxgpt.train.step import Trainer
@@ -31,15 +31,15 @@ H100S = data_sheet(Target.parse("h100:2x8"))
 
 def priced(preset="gpt3_1_3b", hardware=H100S, measurements=(), **flags):
     config = load_config(preset, dotted({"train__micro_batch_size": 2} | flags))
-    return estimate(Parts(config, hardware, measurements), strategy_from_config(config, hardware.devices))
+    return estimate(CostModel(config, hardware, measurements), strategy_from_config(config, hardware.devices))
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
 def test_ticks_and_stash_slots_are_the_timetables(schedule):
-    parts = Parts(load_config("gpt3_1_3b"), H100S)
+    parts = CostModel(load_config("gpt3_1_3b"), H100S)
     for stages, virtual, count in itertools.product([2, 4], [1, 2, 3], [1, 2, 3, 5, 8, 13, 22]):
         table = timetable(schedule, stages, count, virtual)
-        step = Step(parts, Frame(16 * count, count, stages, (1,) * stages * virtual, schedule, 1))
+        step = Step(parts, GlobalStrategy(16 * count, count, stages, (1,) * stages * virtual, schedule, 1))
         assert (step.ticks, step.slots) == (len(table.forward), table.slots)
         assert step.turns == (table.forward[..., MICRO_BATCH] != IDLE).any(axis=1).sum()
         assert 3 * step.passes == table.duration(1, 2)
@@ -65,9 +65,9 @@ def test_lasting_memory_is_what_the_trainer_allocates(settings, monkeypatch):
     real = memory_by_kind(trainer, 2**40)
     stash = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(stashes[0]))
 
-    parts = Parts(config, nominal_cpu(1, 8))
+    parts = CostModel(config, nominal_cpu(1, 8))
     memory = estimate(parts, strategy).memory
-    step = Step(parts, Frame(*(getattr(strategy, name) for name in Frame._fields)))
+    step = Step(parts, GlobalStrategy(*(getattr(strategy, name) for name in GlobalStrategy._fields)))
     assert step.slots * step.places * parts.layer(step.share(strategy.layers[0])).kept == pytest.approx(stash, rel=1e-3)
     assert memory["state"] == pytest.approx(real.weights + real.optimizer, rel=0.01)
     assert memory["gradients"] == pytest.approx(real.gradients, rel=0.01)
@@ -99,7 +99,7 @@ def test_the_copy_for_a_checkpoint_is_what_the_trainer_makes(devices, settings):
 
     jax.eval_shape(note_copies, storage.abstract())
     assert sum(copied_bytes(config, strategy)) == pytest.approx(sum(copied), rel=0.01)
-    state = estimate(Parts(config, nominal_cpu(1, devices)), strategy).memory["state"]
+    state = estimate(CostModel(config, nominal_cpu(1, devices)), strategy).memory["state"]
     assert state + 0.99 * sum(copied) - 1 <= saving_bytes(config, strategy) <= 1.3 * state + 1.01 * sum(copied)
     assert saving_bytes(config.override({"checkpoint.save": False}), strategy) == 0
 
@@ -125,7 +125,7 @@ def test_placement_and_changes_of_strategy_are_priced():
     strided = priced(parallel__tensor=4, parallel__strided=True)
     assert strided.seconds["tensor traffic"] > 3 * adjacent.seconds["tensor traffic"]
     layers = [dataclasses.replace(x, tensor=8) if n % 2 else x for n, x in enumerate(adjacent.strategy.layers)]
-    parts = Parts(load_config("gpt3_1_3b"), H100S)
+    parts = CostModel(load_config("gpt3_1_3b"), H100S)
     alternating, grouped = (
         estimate(parts, dataclasses.replace(adjacent.strategy, layers=tuple(order))).seconds["strategy changes"]
         for order in (layers, sorted(layers, key=lambda layer: layer.tensor))
@@ -148,8 +148,8 @@ def test_devices_that_share_a_processor_lose_little_to_a_bubble():
     assert priced(hardware=shared, **flags).seconds["pipeline"] < priced(**flags).seconds["pipeline"] / 3
     # One micro-batch passes four stages in turn. Four of 16 devices gain the square root of what one alone gains.
     for slowdown, turns in {1: 4, 4: 2, 16: 1, 64: 1}.items():
-        parts = Parts(load_config("gpt3_1_3b"), dataclasses.replace(H100S, sharing_slowdown=slowdown))
-        assert Step(parts, Frame(16, 1, 4, (6,) * 4, "1f1b", 1)).passes == pytest.approx(turns)
+        parts = CostModel(load_config("gpt3_1_3b"), dataclasses.replace(H100S, sharing_slowdown=slowdown))
+        assert Step(parts, GlobalStrategy(16, 1, 4, (6,) * 4, "1f1b", 1)).passes == pytest.approx(turns)
 
 
 def test_the_kernel_that_will_run_is_priced():
@@ -162,7 +162,7 @@ def test_the_kernel_that_will_run_is_priced():
 
 
 def test_a_profile_of_another_kernel_or_form_is_carried_over_by_the_model():
-    parts = Parts(load_config("gpt3_1_3b"), H100S)
+    parts = CostModel(load_config("gpt3_1_3b"), H100S)
     twice = 2 * parts.seconds("layer", parts.share(LayerStrategy(), 1, 2))
     found = [Measurement("layer", 1, "none", 2, twice, attention="cudnn", unrolled=True)]
     for settings in {"data__reset_attention_mask": True}, {"compiler__unroll_layers": False}:
@@ -182,7 +182,7 @@ def test_fp8_and_unrolling_are_priced_and_an_a100_is_refused():
     assert 1.1 < priced().seconds["layers"] / priced(train__fp8=True).seconds["layers"] < 1.5
     assert priced().step_seconds < 0.95 * priced(compiler__unroll_layers=False).step_seconds
     with pytest.raises(UserError, match=r"A100.* has none"):
-        Parts(load_config("gpt2_124m", {"train.fp8": True}), data_sheet(Target.parse("a100")))
+        CostModel(load_config("gpt2_124m", {"train.fp8": True}), data_sheet(Target.parse("a100")))
 
 
 @pytest.mark.h100

@@ -19,7 +19,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.explain.hlo import parse_module
 from jaxgpt.model.counts import layer_flops_per_token
 from jaxgpt.parallel.strategy import LayerStrategy
-from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.cost.traffic import Traffic
 from jaxgpt.plan.profiles import measure_model
 from jaxgpt.plan.profiles.files import apply_profiles
@@ -99,7 +99,7 @@ def test_a_model_profile_has_the_real_stash_and_sets_the_predicted_time(tmp_path
     assert {(m.part, m.tensor) for m in measurements} == {
         (p, t) for p in ("layer", "embedding", "head") for t in (1, 2)
     }
-    plain, informed = Parts(config, hardware), Parts(config, hardware, measurements)
+    plain, informed = CostModel(config, hardware), CostModel(config, hardware, measurements)
     for found in measurements:
         share = plain.share(LayerStrategy(found.tensor, recompute=found.recompute), found.tensor, 2)
         assert informed.seconds(found.part, share) == pytest.approx(found.seconds)
@@ -117,7 +117,7 @@ def test_a_split_layer_is_profiled_by_the_difference_of_two_depths(monkeypatch):
     layer, embedding, head = measure_model.measure_model(config, cases, None).measurements
     assert [part.seconds for part in (layer, embedding, head)] == pytest.approx([0.1, 0.01, 0.02])
     assert (layer.zero3_devices, head.zero3_devices) == (8, 1)
-    parts = Parts(config, nominal_cpu(1, 8))
+    parts = CostModel(config, nominal_cpu(1, 8))
     assert layer.kept_bytes == parts.layer(parts.share(LayerStrategy(), 1, 1)).kept
 
 
@@ -195,7 +195,7 @@ def test_galvatrons_profiles_give_its_figures(shared, tmp_path):
         assert seconds == pytest.approx(2 * (devices - 1) / devices * 1e12 / rate, rel=1e-3)
     assert Traffic(hardware).seconds("send", 1e12, Group(2, 8)) == pytest.approx(1e3 / 7.96595, rel=1e-3)
     assert hardware.overlap_slowdown == pytest.approx(1.146, abs=1e-3)
-    parts = Parts(load_config("gpt3_6_7b"), hardware, measurements)
+    parts = CostModel(load_config("gpt3_6_7b"), hardware, measurements)
     assert parts.layer(parts.share(LayerStrategy(), 1, 2)).compute == pytest.approx(2 * 3 * 4.62435e-3, rel=1e-4)
     assert parts.layer(parts.share(LayerStrategy(2), 2, 3)).kept == pytest.approx(3 * 176.1565 * 2**20, rel=1e-4)
 

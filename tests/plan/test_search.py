@@ -12,7 +12,7 @@ from jaxgpt.config import load_config
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.explain.saving import saving_bytes
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
-from jaxgpt.plan.cost.parts import Parts
+from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.cost.step import estimate
 from jaxgpt.plan.planner import choose_plan
 from jaxgpt.plan.search.search import Search
@@ -55,7 +55,7 @@ def random_case(seed):
         domino=some([1, 2], 1),
         most_runs=draw.choice([2, 4, 4]),
     )
-    return Parts(config, hardware), space
+    return CostModel(config, hardware), space
 
 
 def every_strategy(model, devices, space):
@@ -126,7 +126,7 @@ def test_the_search_equals_brute_force():
 
 def parts_for(target="h100:8", **flags):
     config = load_config("gpt2_124m", {key.replace("__", "."): value for key, value in flags.items()})
-    return Parts(config, data_sheet(Target.parse(target)))
+    return CostModel(config, data_sheet(Target.parse(target)))
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +158,7 @@ def test_no_plan_is_returned_when_the_compiler_refuses_all(flat, excess):
 def test_a_plan_whose_checkpoint_could_not_be_saved_is_passed_over():
     def plans(**flags):
         config = load_config("gpt3_6_7b", flags)
-        parts = Parts(config, data_sheet(Target.parse("h100:2")))
+        parts = CostModel(config, data_sheet(Target.parse("h100:2")))
         return choose_plan(parts, space_of(config), 79 * GIB, None, count=3).plans
 
     config, unsaved = load_config("gpt3_6_7b"), plans(**{"checkpoint.save": False})[0]

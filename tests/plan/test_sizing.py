@@ -12,7 +12,7 @@ from jaxgpt.cli.bench_sizing import BLOCKS
 from jaxgpt.cli.numbers import series
 from jaxgpt.config import load_config
 from jaxgpt.model.counts import parameter_count
-from jaxgpt.plan.sizing.blocks import layer_blocks
+from jaxgpt.plan.sizing.benchmarks import layer_benchmarks
 from tests.support import small_config, small_flags
 
 
@@ -46,7 +46,7 @@ def dot_flops(jaxpr):
 @pytest.mark.parametrize("activation", ["gelu_tanh", "swiglu"])
 def test_blocks_have_the_tensor_degree_the_sequence_and_the_flops_that_they_state(activation):
     config = small_config(model__seq_length=24, model__activation=activation, model__vocab_size=512)
-    blocks, whole = layer_blocks(config, tensor=2, rows=3), layer_blocks(config, tensor=1, rows=3)
+    blocks, whole = layer_benchmarks(config, tensor=2, rows=3), layer_benchmarks(config, tensor=1, rows=3)
     assert tuple(blocks) == BLOCKS
     assert blocks["softmax"].arguments[0].shape == (3, 2, 24, 24)
     for name, block in blocks.items():

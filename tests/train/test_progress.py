@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxgpt.errors import UserError
-from jaxgpt.train.progress import Course, Progress
+from jaxgpt.train.progress import Progress, RemainingSteps
 from tests.support import small_config
 
 
@@ -23,8 +23,8 @@ def by_hand(batch, ramp, skipped, iters, samples):
     return steps
 
 
-def read(course):
-    return [course.positions(np.arange(first, first + size)).tolist() for first, size in course]
+def read(remaining):
+    return [remaining.positions(np.arange(first, first + size)).tolist() for first, size in remaining]
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -43,37 +43,37 @@ def test_any_course_reads_what_counting_by_hand_does_from_any_step(seed):
         train__skip_samples=", ".join(f"{start}-{end}" for start, end in ranges),
     )
     steps = by_hand(batch, ramp, {n for pair in ranges for n in range(*pair)}, iters, samples)
-    assert read(Course(config)) == steps
-    assert Course(config).split_sizes()[0] > steps[-1][-1]
+    assert read(RemainingSteps(config)) == steps
+    assert RemainingSteps(config).split_sizes()[0] > steps[-1][-1]
     for done in range(1, len(steps) + 1):
-        course = Course(config, Progress(done, steps[done - 1][-1] + 1, sum(map(len, steps[:done]))))
-        assert (read(course), course.last_step) == (steps[done:], len(steps))
+        remaining = RemainingSteps(config, Progress(done, steps[done - 1][-1] + 1, sum(map(len, steps[:done]))))
+        assert (read(remaining), remaining.last_step) == (steps[done:], len(steps))
 
 
 def test_the_splits_are_sized_as_in_megatron():
-    course = Course(small_config(train__iters=25, train__eval_interval=10, train__eval_iters=3))
-    assert course.split_sizes() == (200, 72, 24)
-    assert [course.evaluation_spans(step)[0][0] for step in (10, 20, 25)] == [0, 24, 48]
+    remaining = RemainingSteps(small_config(train__iters=25, train__eval_interval=10, train__eval_iters=3))
+    assert remaining.split_sizes() == (200, 72, 24)
+    assert [remaining.evaluation_spans(step)[0][0] for step in (10, 20, 25)] == [0, 24, 48]
 
 
 def test_epochs_count_whole_samples_of_the_training_split(tmp_path):
     (tmp_path / "text.txt").write_text("0123456789abcde\n" * 101)
-    course = Course(
+    remaining = RemainingSteps(
         small_config(train__iters=None, train__epochs=2.5, data__path=tmp_path / "text.txt", data__split="1")
     )
-    assert (course.total_samples, course.last_step) == (250, 31)
-    assert course.notes() == ["The last 2 of 250 samples don't fill a batch, and are left out."]
+    assert (remaining.total_samples, remaining.last_step) == (250, 31)
+    assert remaining.notes() == ["The last 2 of 250 samples don't fill a batch, and are left out."]
 
 
 def test_a_ramp_up_of_any_length_is_counted_at_once():
-    course = Course(small_config(train__iters=10**12, train__rampup_batch_size=f"4 4 {4 * 10**11}"))
-    assert (course[10**11 - 1], course[10**11]) == ((4 * 10**11 - 4, 4), (4 * 10**11, 8))
+    remaining = RemainingSteps(small_config(train__iters=10**12, train__rampup_batch_size=f"4 4 {4 * 10**11}"))
+    assert (remaining[10**11 - 1], remaining[10**11]) == ((4 * 10**11 - 4, 4), (4 * 10**11, 8))
 
 
 def test_counters_past_2_to_the_31_stay_right():
-    course = Course(small_config(train__iters=2**40), Progress(2**33, 2**36 + 5, 2**36))
-    assert course[-1] == (2**43 - 8, 8)
-    assert course.positions(course[0][0]) == 2**36 + 5
+    remaining = RemainingSteps(small_config(train__iters=2**40), Progress(2**33, 2**36 + 5, 2**36))
+    assert remaining[-1] == (2**43 - 8, 8)
+    assert remaining.positions(remaining[0][0]) == 2**36 + 5
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,10 @@ def test_counters_past_2_to_the_31_stay_right():
     [({"train__exit_interval": 4}, 4, 8), ({"train__exit_interval": 4}, 9, 10), ({"train__exit_at_iter": 7}, 0, 7)],
 )
 def test_where_a_start_stops(settings, start, stop):
-    assert Course(small_config(train__iters=10, **settings), Progress(start, 8 * start, 8 * start)).stop_step == stop
+    assert (
+        RemainingSteps(small_config(train__iters=10, **settings), Progress(start, 8 * start, 8 * start)).stop_step
+        == stop
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,4 +101,4 @@ def test_where_a_start_stops(settings, start, stop):
 )
 def test_impossible_courses_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
-        Course(small_config(**settings))
+        RemainingSteps(small_config(**settings))

@@ -1,7 +1,7 @@
 """A whole step, from the costs of its parts.
 
-Once a `Frame` is fixed, time and lasting memory are sums over the places of a chunk and over the changes of strategy
-between them, and working memory is a maximum. The search relies on that.
+Once a `GlobalStrategy` is fixed, time and lasting memory are sums over the places of a chunk and over the changes
+of strategy between them, and working memory is a maximum. The search relies on that.
 """
 
 import functools
@@ -15,14 +15,14 @@ import numpy as np
 from jaxgpt.cluster.profile import Group
 from jaxgpt.parallel.schedules import timetable
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
-from jaxgpt.plan.cost.parts import Cost, Parts
+from jaxgpt.plan.cost.model import Cost, CostModel
 from jaxgpt.plan.cost.share import Share
 
 # A change of strategy ends one compiled loop and starts another. As a share of a layer's time:
 _NEW_LOOP = 0.05
 
 
-class Frame(NamedTuple):
+class GlobalStrategy(NamedTuple):
     """All of a strategy but what each layer and the vocabulary do."""
 
     global_batch_size: int
@@ -56,7 +56,7 @@ class Estimate:
 class Step:
     """How often a frame pays each cost. Stages tick in lock step, so all wait for the longest chunk."""
 
-    def __init__(self, parts: Parts, frame: Frame) -> None:
+    def __init__(self, parts: CostModel, frame: GlobalStrategy) -> None:
         self.parts, self.frame = parts, frame
         count, stages, depth = frame.micro_batches, frame.pipeline, len(frame.stage_layers)
         self.stage_devices = parts.hardware.devices // stages
@@ -124,9 +124,9 @@ class Step:
         return lost * longest + (1 - lost) * mean
 
 
-def estimate(parts: Parts, strategy: Strategy) -> Estimate:
+def estimate(parts: CostModel, strategy: Strategy) -> Estimate:
     """The predicted time and memory of any strategy that the trainer runs."""
-    step = Step(parts, Frame(*(getattr(strategy, name) for name in Frame._fields)))
+    step = Step(parts, GlobalStrategy(*(getattr(strategy, name) for name in GlobalStrategy._fields)))
     shares = [step.share(strategy.layers[slot[0]]) for slot in strategy.slots()]
     vocabulary = parts.share(strategy.vocabulary, step.stage_devices, step.frame.rows)
     costs = [parts.layer(share) for share in shares]
@@ -172,7 +172,7 @@ def _stash_slots(schedule: str, stages: int, micro_batches: int, chunks: int) ->
     return timetable(schedule, stages, micro_batches, chunks).slots
 
 
-def _quickest_layer(parts: Parts, stage_devices: int, rows: int) -> float:
+def _quickest_layer(parts: CostModel, stage_devices: int, rows: int) -> float:
     """A floor under any strategy's time for a layer: its compute, perfectly divided over a stage."""
     many = 64  # enough for fixed costs not to count
     return parts.seconds("layer", parts.share(LayerStrategy(), 1, many)) * rows / (many * stage_devices)

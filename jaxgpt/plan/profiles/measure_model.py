@@ -20,7 +20,7 @@ from jaxgpt.errors import UserError, divisors
 from jaxgpt.explain.compiling import compile_without_gpu
 from jaxgpt.explain.hlo import parse_module
 from jaxgpt.explain.roofline import Rates, price_kernels
-from jaxgpt.explain.structure import Landmarks
+from jaxgpt.explain.structure import StepStructure
 from jaxgpt.kernels.dropout import sample_keys
 from jaxgpt.kernels.spec import DTYPES
 from jaxgpt.model.context import Rows, make_rows
@@ -167,7 +167,7 @@ class _Run:
 def _estimate(runs: Sequence[_Run], target: Target) -> list[float]:
     def seconds(run: _Run) -> float:
         module = parse_module(run.compiled.as_text() or "")
-        kernels = price_kernels(module, Landmarks(run.trainer), Rates.of(target.gpu.card))
+        kernels = price_kernels(module, StepStructure(run.trainer), Rates.of(target.gpu.card))
         return sum(kernel.step_seconds for kernel in kernels) / run.workload.repeats
 
     return list(map(seconds, runs))

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
-from jaxgpt.plan.cost.parts import Cost, Parts
+from jaxgpt.plan.cost.model import Cost, CostModel
 from jaxgpt.plan.cost.share import Share
-from jaxgpt.plan.cost.step import Estimate, Frame, Step, estimate
+from jaxgpt.plan.cost.step import Estimate, GlobalStrategy, Step, estimate
 from jaxgpt.plan.search.knapsack import Costs, Floor, Knapsack
 from jaxgpt.plan.search.space import Space
 
@@ -17,7 +17,7 @@ from jaxgpt.plan.search.space import Space
 class Search:
     """Prices a space once, and then answers for any budget."""
 
-    def __init__(self, parts: Parts, space: Space) -> None:
+    def __init__(self, parts: CostModel, space: Space) -> None:
         self.parts, self.space = parts, space
         menu = functools.cache(functools.partial(_Menu, parts, space))
         frames = space.frames(parts.config.model, parts.hardware.devices)
@@ -53,7 +53,7 @@ class Search:
 class _Menu:
     """What layers and the vocabulary can do with one size of stage and micro-batch, and what each way costs."""
 
-    def __init__(self, parts: Parts, space: Space, stages: int, rows: int, domino: int) -> None:
+    def __init__(self, parts: CostModel, space: Space, stages: int, rows: int, domino: int) -> None:
         model, devices = parts.config.model, parts.hardware.devices // stages
         self._traffic = parts.traffic
         layers = space.layers(model, devices, rows, domino)
@@ -149,6 +149,8 @@ def _undominated(costs: Sequence[np.ndarray], layouts: np.ndarray) -> np.ndarray
     return np.flatnonzero(~beats.any(axis=0))
 
 
-def _strategy(frame: Frame, devices: int, places: Sequence[LayerStrategy], vocabulary: LayerStrategy) -> Strategy:
+def _strategy(
+    frame: GlobalStrategy, devices: int, places: Sequence[LayerStrategy], vocabulary: LayerStrategy
+) -> Strategy:
     layers = tuple(layer for count in frame.stage_layers for layer in places[:count])
     return Strategy(devices=devices, layers=layers, vocabulary=vocabulary, **frame._asdict())

@@ -12,7 +12,7 @@ from jaxgpt.config import Config, ModelConfig
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.model.counts import head_flops_per_token, layer_flops_per_token
 from jaxgpt.parallel.strategy import LayerStrategy, domino_pieces, even_stage_layers
-from jaxgpt.plan.cost.step import Frame
+from jaxgpt.plan.cost.step import GlobalStrategy
 
 logger = logging.getLogger(__name__)
 
@@ -57,14 +57,14 @@ class Space:
         """The strategies that store layers as a checkpoint does."""
         return dataclasses.replace(self.only(virtual_stages=[1], uneven=[False]), most_runs=1)
 
-    def frames(self, model: ModelConfig, devices: int) -> Iterator[Frame]:
+    def frames(self, model: ModelConfig, devices: int) -> Iterator[GlobalStrategy]:
         for stages in (stages for stages in divisors(devices) if stages in self.pipeline):
             schedules = self.schedule if stages > 1 else self.schedule[:1]
             divisions = [each for each in self._divisions(model, stages) if (len(set(each)) > 1) in self.uneven]
             outlines = list(itertools.product(divisions, schedules, self.domino))
             for batch in self.batches:
                 for count in (count for count in divisors(batch) if count in self.micro_batches):
-                    yield from (Frame(batch, count, stages, *outline) for outline in outlines)
+                    yield from (GlobalStrategy(batch, count, stages, *outline) for outline in outlines)
 
     def layers(self, model: ModelConfig, stage_devices: int, rows: int, domino: int) -> list[LayerStrategy]:
         """What a layer can do with a micro-batch of `rows`."""

@@ -15,7 +15,7 @@ from jaxgpt.cluster.runtime import compiler_options
 from jaxgpt.config import Config
 from jaxgpt.errors import UserError, is_out_of_memory
 from jaxgpt.plan.profiles.timing import Workload, random_like, seconds_in_turns, with_progress
-from jaxgpt.plan.sizing.blocks import Block
+from jaxgpt.plan.sizing.benchmarks import Benchmark
 from jaxgpt.train.step_memory import require_host_memory
 from jaxgpt.util.jax_internals import cudnn_checks_for
 
@@ -28,7 +28,7 @@ _MOST_SHAPES = 100_000
 
 
 def sweep(
-    axes: Mapping[str, Sequence[int]], blocks_at: Callable[..., Mapping[str, Block]], config: Config, rounds: int
+    axes: Mapping[str, Sequence[int]], blocks_at: Callable[..., Mapping[str, Benchmark]], config: Config, rounds: int
 ) -> list[Row]:
     """A row for each block at each point of the grid. Shapes that can't be built, or don't fit, are reported."""
     if (shapes := math.prod(map(len, axes.values()))) > _MOST_SHAPES:
@@ -62,7 +62,7 @@ def sweep(
     return rows
 
 
-def time_block(block: Block, config: Config, rounds: int) -> tuple[float, float]:
+def time_block(block: Benchmark, config: Config, rounds: int) -> tuple[float, float]:
     """The backward pass is timed alone, from the residuals of a real forward pass."""
     device = jax.local_devices()[0]
     mesh, options = Mesh(np.array([device]), ("device",)), compiler_options(config.compiler, device.platform)

@@ -33,20 +33,20 @@ from jaxgpt.train.kernel_choice import checked_attention
 _DROPOUT_RATE = 0.1  # its cost is the same at any rate but 0
 
 
-class Block(NamedTuple):
+class Benchmark(NamedTuple):
     function: Callable[..., jax.Array]
     arguments: tuple[Any, ...]
     forward_flops: int
     """Of matmuls. The backward pass has twice as many."""
 
 
-def matmul_block(precision: str, m: int, n: int, k: int, batch: int | None = None) -> Block:
+def matmul_benchmark(precision: str, m: int, n: int, k: int, batch: int | None = None) -> Benchmark:
     stack = () if batch is None else (batch,)
     arguments = tuple(jax.ShapeDtypeStruct((*stack, *shape), DTYPES[precision]) for shape in ((m, k), (k, n)))
-    return Block(jnp.matmul, arguments, 2 * (batch or 1) * m * n * k)
+    return Benchmark(jnp.matmul, arguments, 2 * (batch or 1) * m * n * k)
 
 
-def layer_blocks(config: Config, tensor: int, rows: int) -> dict[str, Block]:
+def layer_benchmarks(config: Config, tensor: int, rows: int) -> dict[str, Benchmark]:
     """The trainer fuses scores, softmax, dropout and values into `attention`. Apart, they show where its cost lies."""
     own = narrowed(config, tensor)
     model, dtype, gpt = own.model, DTYPES[config.train.precision], Gpt(own.model)
@@ -76,10 +76,10 @@ def layer_blocks(config: Config, tensor: int, rows: int) -> dict[str, Block]:
 
         return call, own_weights
 
-    def linear(*path: str) -> Block:
+    def linear(*path: str) -> Benchmark:
         call, own_weights = module(*path)
         matrix = own_weights["weight"]
-        return Block(call, (own_weights, array(length, matrix.shape[0])), 2 * tokens * matrix.size)
+        return Benchmark(call, (own_weights, array(length, matrix.shape[0])), 2 * tokens * matrix.size)
 
     def layer(weights: Any, x: jax.Array) -> jax.Array:
         return gpt.block.bind(weights)(x, rows_of(own, rows), mode)
@@ -96,25 +96,25 @@ def layer_blocks(config: Config, tensor: int, rows: int) -> dict[str, Block]:
     table = jax.ShapeDtypeStruct((share.vocabulary_rows, hidden), dtype)
     norm, norm_weights = module("attention_norm")
     return {
-        "layer": Block(
+        "layer": Benchmark(
             jax.checkpoint(layer, policy=keep_policy(config.parallel.recompute, 1)),
             (weights, stream),
             tokens * counts.layer_flops_per_token(model) // 3,
         ),
-        "norm": Block(norm, (norm_weights, stream), 0),
+        "norm": Benchmark(norm, (norm_weights, stream), 0),
         "qkv": linear("attention", "qkv"),
-        "attention": Block(attention, (queries, keys, keys), square_flops),
-        "scores": Block(lambda q, k: q @ k.mT, (per_head, per_head), square_flops // 2),
-        "softmax": Block(lambda x: jax.nn.softmax(x.astype(jnp.float32)).astype(dtype), (square,), 0),
-        "dropout": Block(dropout, (square,), 0),
-        "values": Block(jnp.matmul, (square, per_head), square_flops // 2),
+        "attention": Benchmark(attention, (queries, keys, keys), square_flops),
+        "scores": Benchmark(lambda q, k: q @ k.mT, (per_head, per_head), square_flops // 2),
+        "softmax": Benchmark(lambda x: jax.nn.softmax(x.astype(jnp.float32)).astype(dtype), (square,), 0),
+        "dropout": Benchmark(dropout, (square,), 0),
+        "values": Benchmark(jnp.matmul, (square, per_head), square_flops // 2),
         "output": linear("attention", "output"),
         "mlp_up": linear("mlp", "up"),
-        "activation": Block(
+        "activation": Benchmark(
             partial(activate, model.activation), (array(length, model.ffn_hidden_size),) * share.mlp_inputs, 0
         ),
         "mlp_down": linear("mlp", "down"),
-        "logits": Block(
+        "logits": Benchmark(
             lambda table, x: split_logits(x, table, model.vocab_size, ())[0],
             (table, stream),
             tokens * counts.head_flops_per_token(model) // 3,

@@ -58,7 +58,7 @@ class Cost(NamedTuple):
         return self.state + self.weights + self.gradients
 
 
-class Parts:
+class CostModel:
     """First-principles costs. Where a part was measured, they are scaled to agree with the nearest measurement."""
 
     def __init__(self, config: Config, hardware: HardwareProfile, measurements: Sequence[Measurement] = ()) -> None:
