@@ -11,7 +11,7 @@ from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
 from jaxgpt.explain.inspection import Inspection, inspect_step
 from jaxgpt.model.counts import parameter_count
-from jaxgpt.parallel.schedules import ideal_idle_share, timetable
+from jaxgpt.parallel.schedules import timetable
 from jaxgpt.train.strategy import strategy_from_config
 
 GIB = 2**30
@@ -101,7 +101,7 @@ def idle() -> None:
     for shape in [(4, 2, 1), (4, 8, 1), (4, 32, 1), (4, 8, 2), (4, 6, 2), (8, 32, 4), (16, 256, 1)]:
         tables = {schedule: timetable(schedule, *shape) for schedule in ("gpipe", "1f1b")}
         shares = "; ".join(f"{name} {table.idle_share():.1%}, holds {table.slots}" for name, table in tables.items())
-        print(f"stages, micro-batches, virtual stages {shape}: ideal {ideal_idle_share(*shape):.1%}; {shares}")
+        print(f"stages, micro-batches, virtual stages {shape}: ideal {tables['1f1b'].ideal_idle_share():.1%}; {shares}")
 
 
 TABLES: dict[str, Callable[[], None]] = {

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxgpt.cluster.backend import start_devices
+from jaxgpt.config.extensions import load_extension
 from jaxgpt.errors import UserError
 from jaxgpt.inference.generate import Generation
 from jaxgpt.inference.sampling import Sampling
@@ -42,12 +43,15 @@ class HarnessModel(TemplateLM):
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
         device: str | None = None,
+        extension: str | None = None,
     ) -> None:
         super().__init__()
         # The harness passes its own defaults for these.
         if str(batch_size) not in ("None", "1") or max_batch_size or device not in (None, "cuda:0"):
             logger.warning("--batch_size and --device have no effect: use batch_tokens=N, and JAX's own devices.")
         check_batch_tokens(batch_tokens)
+        if extension is not None:
+            load_extension(extension)
         self._model = open_to_run(str(pretrained))
         start_devices()
         self._tokenizer, self._network = self._model.prompt_tokenizer, self._model.network(tensor, precision)

@@ -14,6 +14,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxgpt.util.paths import FolderAlias
+from jaxgpt.util.trees import named_leaves
 
 # A reader fetches whole chunks, so small ones keep a restore under another layout from reading everything everywhere.
 _CHUNK_BYTES = 32 * 2**20
@@ -67,14 +68,10 @@ def read_tree(folder: Path, abstract: Any = None) -> Any:
     return handler.restore(path, args=ocp.args.PyTreeRestore(item=abstract, restore_args=how))
 
 
-def array_names(folder: Path) -> set[str]:
-    """The arrays that Orbax finds in a tree, as `layers.mlp.up.weight`."""
+def array_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """The arrays that Orbax finds in a tree, by names such as `layers.mlp.up.weight`."""
     alias = FolderAlias(folder)
-    return set(named_leaves(_handler().metadata(epath.Path(alias.path)).tree))
-
-
-def named_leaves(tree: Any) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
+    return {name: tuple(x.shape) for name, x in named_leaves(_handler().metadata(epath.Path(alias.path)).tree).items()}
 
 
 def _handler() -> Any:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxgpt.config import Config, ModelConfig
-from jaxgpt.config.schema import flatten
+from jaxgpt.config.model import PATTERN_KEYS
+from jaxgpt.config.schema import flatten, known_groups
 from jaxgpt.errors import UserError
 from jaxgpt.util.checksum import size_and_crc
 from jaxgpt.util.json_files import check_format, read_stored_object
@@ -24,6 +25,7 @@ DESCRIPTION = "checkpoint.json"
 CHECKSUMS = "checksums.json"
 TREES = ("params", "optimizer")
 _SIGNS_OF_A_START = ("status.json", "metrics.jsonl", "tokenizer")
+_UNRECORDED = {"optimizer.name": "adamw", "train.loss": "cross_entropy"}  # by version 0.1.0, which had no other
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 logger = logging.getLogger(__name__)
@@ -64,11 +66,13 @@ class SavedCheckpoint:
     @property
     def settings(self) -> dict[str, Any]:
         """The config of the run that saved it, as `group.key` values."""
-        return flatten(self.description["config"])
+        return _UNRECORDED | flatten(self.description["config"])
 
     @property
     def model(self) -> ModelConfig:
-        return Config.build(flatten({"model": self.description["config"]["model"]})).model
+        groups = known_groups(self.description["config"])
+        names = {"model"}.union(*(groups["model"].get(key, "").split(",") for key in PATTERN_KEYS))
+        return Config.build(flatten({name: groups[name] for name in names & groups.keys()})).model
 
     @property
     def data_order(self) -> dict[str, Any]:
@@ -169,7 +173,22 @@ def read_weights(saved: SavedCheckpoint, abstract: Any = None) -> Any:
 
     saved.verify("params/")
     with saved.reading():
+        if abstract is not None:
+            require_arrays(saved.tree("params"), abstract)
         return read_tree(saved.tree("params"), abstract)
+
+
+def require_arrays(folder: Path, abstract: Any) -> None:
+    """The code of a block or an optimizer may have changed since it wrote this tree."""
+    from jaxgpt.checkpoint.array_store import array_shapes
+    from jaxgpt.util.trees import named_leaves
+
+    found, wanted = array_shapes(folder), {name: leaf.shape for name, leaf in named_leaves(abstract).items()}
+    if name := min((name for name, _ in found.items() ^ wanted.items()), default=None):
+        raise UserError(
+            f"In {folder}, {name} is {found.get(name, 'missing')}, and here it is {wanted.get(name, 'unknown')}. "
+            "Use the extensions' code and options that the run was trained with."
+        )
 
 
 def checksums(folder: Path, names: Iterable[str]) -> dict[str, str | None]:

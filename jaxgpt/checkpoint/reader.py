@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxgpt.checkpoint.array_store import read_tree
-from jaxgpt.checkpoint.format import TREES, DamagedCheckpoint, SavedCheckpoint
-from jaxgpt.checkpoint.writer import _trees
+from jaxgpt.checkpoint.format import TREES, DamagedCheckpoint, SavedCheckpoint, require_arrays
 from jaxgpt.cluster import processes
 from jaxgpt.cluster.shared_files import wait_for
 from jaxgpt.errors import UserError
@@ -43,11 +42,9 @@ def set_aside(folder: Path) -> None:
 
 def read_state(saved: SavedCheckpoint, abstract: dict[str, Any], optimizer: bool = True) -> dict[str, Any]:
     """What `Trainer.import_state` takes, sharded as `Trainer.abstract_export` says."""
-    wanted = _trees(abstract)
     with saved.reading():
         folders = processes.from_first(lambda: {tree: str(saved.tree(tree)) for tree in TREES})
-        exported = {"params": read_tree(Path(folders["params"]), wanted["params"])}
-        if optimizer:
-            moments = read_tree(Path(folders["optimizer"]), wanted["optimizer"])
-            exported |= {"counters": moments.pop("counters"), "optimizer": moments}
-    return exported
+        trees = TREES if optimizer else TREES[:1]
+        for tree in trees:
+            require_arrays(Path(folders[tree]), abstract[tree])
+        return {tree: read_tree(Path(folders[tree]), abstract[tree]) for tree in trees}

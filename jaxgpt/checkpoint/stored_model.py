@@ -5,16 +5,15 @@ import functools
 import logging
 from typing import Any
 
-import jax
-
-from jaxgpt.checkpoint.format import SavedCheckpoint, read_weights
+from jaxgpt.checkpoint.format import SavedCheckpoint, read_weights, require_arrays
 from jaxgpt.checkpoint.stored_arrays import open_stored
 from jaxgpt.config import ModelConfig
 from jaxgpt.data.tokenizer import Tokenizer, load_tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network
-from jaxgpt.model.parts import Gpt
+from jaxgpt.model.gpt import Gpt
 from jaxgpt.util.lazy_arrays import LazyArray
+from jaxgpt.util.trees import map_named
 
 logger = logging.getLogger(__name__)
 
@@ -94,11 +93,12 @@ class CheckpointModel(StoredModel):
         return read_weights(self._saved, abstract)
 
     def lazy_weights(self) -> Any:
-        def lazy(path: Any, _: Any) -> LazyArray:
-            stored = open_stored(folder, jax.tree_util.keystr(path, simple=True, separator="."))
+        def lazy(name: str, _: Any) -> LazyArray:
+            stored = open_stored(folder, name)
             return LazyArray(stored.shape, self._saved.reading()(stored.read))
 
         self._saved.verify("params/")
         with self._saved.reading():
-            folder = self._saved.tree("params")
-            return jax.tree.map_with_path(lazy, Gpt(self.config).logical_shapes())
+            folder, shapes = self._saved.tree("params"), Gpt(self.config).logical_shapes()
+            require_arrays(folder, shapes)
+            return map_named(lazy, shapes)

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import jax
 
-from jaxgpt.checkpoint.array_store import ArrayWriter, array_names, named_leaves, writing_process
+from jaxgpt.checkpoint.array_store import ArrayWriter, array_shapes, writing_process
 from jaxgpt.checkpoint.format import (
     CHECKSUMS,
     DESCRIPTION,
@@ -33,6 +33,7 @@ from jaxgpt.config import CheckpointConfig
 from jaxgpt.data.tokenizer import Tokenizer, load_tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.util.paths import remove, sync
+from jaxgpt.util.trees import named_leaves
 from jaxgpt.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -71,9 +72,8 @@ class CheckpointWriter:
             self.wait()
         self._thread.shutdown(wait=False)
 
-    def rehearse(self, exported: dict[str, Any]) -> None:
+    def rehearse(self, trees: dict[str, Any]) -> None:
         """Refuse a folder that can't hold this state: look at its room, and save, read back and delete a part of it."""
-        trees = _trees(exported)
         processes.from_first(lambda: self._require_room(sum(array.nbytes for array in jax.tree.leaves(trees))))
         self._start(_TRIAL, {name: _smallest(tree) for name, tree in trees.items()}, {}, prune=False)
         self.wait()
@@ -86,7 +86,7 @@ class CheckpointWriter:
         """
         self.wait()
         self.newest_step = state["progress"]["step"]
-        self._start(str(self.newest_step), _trees(exported), state, prune)
+        self._start(str(self.newest_step), exported, state, prune)
 
     def check(self) -> None:
         """Raise if the save in the background has failed. Never waits."""
@@ -141,7 +141,7 @@ class CheckpointWriter:
             if load_tokenizer(saved.tokenizer_folder).fingerprint != self._tokenizer.fingerprint:
                 raise ValueError("its tokenizer reads back as another")
             for tree in TREES:
-                if missing := shapes[tree].keys() - array_names(folder / tree):
+                if missing := shapes[tree].keys() - array_shapes(folder / tree).keys():
                     raise ValueError(f"{tree}/ reads back without {min(missing)}")
         for tree in TREES:
             read_through(folder / tree, shapes[tree], processes.share())
@@ -198,10 +198,6 @@ class CheckpointWriter:
             f"{what} could not be saved in {self._folder}: {_cause(error)}. "
             f"Check the free space and permissions there.{kept}"
         )
-
-
-def _trees(exported: dict[str, Any]) -> dict[str, Any]:
-    return {"params": exported["params"], "optimizer": {**exported["optimizer"], "counters": exported["counters"]}}
 
 
 def _smallest(tree: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jaxgpt.cli.arguments import Parser
+from jaxgpt.cli.arguments import Parser, load_extensions
 from jaxgpt.errors import UserError, did_you_mean, is_out_of_memory, out_of_space
 from jaxgpt.util.terminal import printable
 from jaxgpt.version import __version__
@@ -78,6 +78,7 @@ def _dispatch(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help", "help"):
         listing = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
         print(f"usage: jaxgpt COMMAND [FLAGS]\n\n{listing}\n\n`jaxgpt COMMAND --help` lists a command's flags.")
+        print("With any command, --extension FILE.py registers your own blocks, optimizers, losses and callbacks.")
         return 0
     name = words[0]
     if name == "--version":
@@ -85,6 +86,7 @@ def _dispatch(words: list[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise UserError(f"There is no command {name!r}.{did_you_mean(name, COMMANDS)} `jaxgpt --help` lists them.")
+    words = load_extensions(words)
     command = importlib.import_module(f"jaxgpt.cli.{name}")
     if hasattr(command, "run_words"):  # a command with another system's flag syntax
         return command.run_words(words[1:]) or 0

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jaxgpt.config import SETTINGS, Config, load_config, preset_names
+from jaxgpt.config.extensions import load_extension
 from jaxgpt.config.reference import help_text
 from jaxgpt.errors import UserError, did_you_mean
 
@@ -27,6 +28,18 @@ class Parser(argparse.ArgumentParser):
             self.error(f"This command takes no config, so --config.{next(iter(config_flags))} can't apply")
         args.config_flags = config_flags
         return args
+
+
+def load_extensions(words: Sequence[str]) -> list[str]:
+    """Run the files of --extension, which every command takes, and give back the other words."""
+    rest, queue = [], list(words)
+    while queue and queue[0] != "--":
+        name, equals, value = (word := queue.pop(0)).partition("=")
+        if name == "--extension":
+            load_extension(value if equals or not queue else queue.pop(0))
+        else:
+            rest.append(word)
+    return rest + queue
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from jaxgpt.cli.arguments import add_config_arguments, config_from
 from jaxgpt.cli.numbers import series, whole
 from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config, load_config
-from jaxgpt.errors import UserError, divisors, nearest
+from jaxgpt.errors import UserError
 from jaxgpt.util.paths import writable
 
 BLOCKS = (
@@ -102,12 +102,9 @@ def _sweep(args: argparse.Namespace, kind: str, axes: dict[str, list[int]], conf
     names = BLOCKS if "all" in (args.blocks or ()) else args.blocks or ["layer"]
 
     def layer_at(**point: int) -> dict[str, Benchmark]:
-        own, tensor = _config_at(args, point), point["tensor"]
-        groups, width = own.model.num_query_groups, own.model.ffn_hidden_size
-        if groups % tensor or width % tensor:
-            options = nearest(tensor, set(divisors(groups)) & set(divisors(width)))
-            raise UserError(f"tensor {tensor} must divide {groups} heads and the MLP's {width}. Use {options}.")
-        blocks = layer_benchmarks(own, tensor, point["micro_batch"])
+        blocks = layer_benchmarks(_config_at(args, point), point["tensor"], point["micro_batch"])
+        if missing := [name for name in names if name not in blocks]:
+            raise UserError(f"an extension's layer has no {missing[0]} to time. Use --blocks {' '.join(blocks)}.")
         return {name: blocks[name] for name in names}
 
     def matmul_at(**point: int) -> dict[str, Benchmark]:
@@ -152,7 +149,7 @@ def _advice_text(advice: dict[str, Any]) -> str:
     lines = [
         f"{advice['parameters']:,} parameters, {advice['flops_per_token']:,} FLOPs a token.",
         f"On each {advice['device']} at tensor {advice['tensor']} and micro-batch {advice['micro_batch']}, without "
-        f"ZeRO: {size_text(advice['parameter_bytes'])} for weights, gradients and Adam, and "
+        f"ZeRO: {size_text(advice['parameter_bytes'])} for weights, gradients and the optimizer, and "
         f"{size_text(advice['activation_bytes'])} of kept activations.",
         "",
         *(

@@ -87,16 +87,16 @@ def run(args: argparse.Namespace) -> None:
         except UserError as error:
             raise UserError(f"{error}, or give --no-compile to plan without the compiler's check.") from None
     built_in = data_sheet(target) if target else devices_at_hand()
-    parts = CostModel(config, *apply_profiles(built_in, config, read_profiles(args.profile, built_in)))
+    cost_model = CostModel(config, *apply_profiles(built_in, config, read_profiles(args.profile, built_in)))
     budget = int(args.memory_gb * GIB) if args.memory_gb else default_budget(target)
     if budget > (usual := memory_limit(target)):
         logger.warning("JAX takes only %s of such a device, so a plan may not fit there.", size_text(usual))
 
     check = None if args.no_compile else functools.partial(compiled_peak, config, target)
-    space = _with_batches(_space(args, config), args, parts, budget)
+    space = _with_batches(_space(args, config), args, cost_model, budget)
     several = f", at each of {len(space.batches):,} global batches from {space.batches[0]}" * (len(space.batches) > 1)
     logger.info("Searching for plans within %s a device%s.", size_text(budget), several)
-    outcome = choose_plan(parts, space, budget, check, args.top)
+    outcome = choose_plan(cost_model, space, budget, check, args.top)
     strategy = outcome.plans[0].strategy
     if strategy.global_batch_size != config.train.global_batch_size:
         logger.warning(
@@ -111,7 +111,7 @@ def run(args: argparse.Namespace) -> None:
         )
     else:
         logger.info("To keep the plan, give --output FILE.")
-    summary = summarise(outcome, parts, args.time_factor)
+    summary = summarise(outcome, cost_model, args.time_factor)
     show(json.dumps(summary) if args.json else as_text(summary))
 
 
@@ -154,18 +154,18 @@ def _space(args: argparse.Namespace, config: Config) -> "Space":
     return space
 
 
-def _with_batches(space: "Space", args: argparse.Namespace, parts: "CostModel", budget: int) -> "Space":
+def _with_batches(space: "Space", args: argparse.Namespace, cost_model: "CostModel", budget: int) -> "Space":
     from jaxgpt.plan.planner import recommended_least_batch
 
     if not (args.max_batch or args.min_batch or args.batch_step):
         return space
     if not args.max_batch:
         raise UserError("--min-batch and --batch-step need --max-batch: a larger batch is always a little faster.")
-    if "train.global_batch_size" in parts.config.chosen:
+    if "train.global_batch_size" in cost_model.config.chosen:
         logger.warning("train.global_batch_size has no effect: --max-batch searches for a batch.")
     least, most = args.min_batch, args.max_batch
     if least in (None, "auto"):
-        least = recommended_least_batch(parts, space, budget, most)
+        least = recommended_least_batch(cost_model, space, budget, most)
     if least > most:
         raise UserError(f"--min-batch {least} is above --max-batch {most}. Swap them.")
     if args.batch_step and (most - least) // args.batch_step >= _MOST_BATCHES:

@@ -48,6 +48,6 @@ class DataConfig:
     num_workers: int = setting(
         2, "Threads that read batches ahead. 0 reads in the training thread.", least=0, most=1024
     )
-    eod_mask_loss: bool = setting(False, "No loss where the input is the end-of-document token.")
-    reset_attention_mask: bool = setting(False, "Tokens attend only within their own document.")
-    reset_position_ids: bool = setting(False, "Positions start again with each document.")
+    eod_mask_loss: bool = setting(False, "No loss where the input is the end-of-document token.", resume="noted")
+    reset_attention_mask: bool = setting(False, "Tokens attend only within their own document.", resume="noted")
+    reset_position_ids: bool = setting(False, "Positions start again with each document.", resume="noted")

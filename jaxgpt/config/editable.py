@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict, config_dict
 
-from jaxgpt.config.schema import GROUPS, SETTINGS, flatten
+from jaxgpt.config.schema import SETTINGS, flatten, group_of
 
 _INHERITED, _ASSIGNED = "_jaxgpt_preset", "_jaxgpt_assigned"
 
@@ -24,7 +24,7 @@ class _Remembering(ConfigDict):
 def editable(inherited: Mapping[str, Any]) -> ConfigDict:
     """Every key, as in `inherited` or at its default."""
     config = _Remembering()
-    for group in GROUPS:
+    for group in dict.fromkeys(map(group_of, SETTINGS)):
         config[group] = _Remembering()
     for key, setting in SETTINGS.items():
         group, name = key.split(".")

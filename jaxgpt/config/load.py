@@ -2,12 +2,12 @@
 
 import contextlib
 import re
-import runpy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxgpt.config.schema import GROUPS, SETTINGS, Config, flatten, merge, parse_values
+from jaxgpt.config.extensions import run_file
+from jaxgpt.config.schema import SETTINGS, Config, flatten, known_groups, merge, parse_values
 from jaxgpt.errors import UserError, did_you_mean
 from jaxgpt.util.json_files import check_format, read_json_object
 
@@ -111,7 +111,7 @@ def _read(path: Path, flags: Mapping[str, Any]) -> tuple[Values, Values]:
             return _split_run(content, flags)
         if content is not None:
             return {}, _own(content, {}, set(flatten(content)))
-        definitions = runpy.run_path(str(path))
+        definitions = run_file(path)
         if "get_config" not in definitions:
             raise UserError("it must define get_config(), which returns a ConfigDict.")
         inherited, own = _split(definitions["get_config"]())
@@ -151,7 +151,7 @@ def _of_run(content: Mapping[str, Any]) -> Values:
     if "micro_batches" in content:
         raise UserError("it is a strategy file. Give it as --config.parallel.strategy, beside the model's --config.")
     check_format(content, WORKDIR_FORMAT, "it")
-    stated = _changed({name: content[name] for name in GROUPS if name in content}, {})
+    stated = _changed(known_groups(content), {})
     if "fp8" not in content.get("train", {}):
         unasked = {key for key, was in _FIRST_DEFAULTS.items() if stated.get(key) == was} - set(
             content.get("flags", ())

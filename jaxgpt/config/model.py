@@ -1,10 +1,16 @@
 """The `model` group."""
 
+import dataclasses
+import math
 from dataclasses import dataclass
+from typing import Any
 
 from jaxgpt.config.limits import DIVISOR, MOST_COUNT, MOST_FLOAT, MOST_LAYERS, MOST_SHARE
 from jaxgpt.config.setting import setting
 from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
+
+# Each holds one value for all layers, or several between commas, which repeat down the layers.
+PATTERN_KEYS = ("block", "attention", "mlp")
 
 
 def _head_size(model: "ModelConfig") -> int:
@@ -47,7 +53,7 @@ class ModelConfig:
         most=2**22,
         follows=_mlp_width,
     )
-    seq_length: int = setting(1024, "Tokens in a training sample.", least=1, most=2**22)
+    seq_length: int = setting(1024, "Tokens in a training sample.", least=1, most=2**22, resume="free")
     max_position_embeddings: int = setting(
         None,
         "The longest context of the model. Unset: the sequence length.",
@@ -61,6 +67,7 @@ class ModelConfig:
         "On the devices, the vocabulary is padded to a multiple of this times the tensor degree.",
         least=1,
         most=2**20,
+        resume="free",
     )
     position_embedding_type: str = setting(
         "learned_absolute", "How positions are encoded.", choices=("learned_absolute", "rope")
@@ -73,7 +80,7 @@ class ModelConfig:
     zero_centered_gain: bool = setting(False, "Store each norm's gain as its difference from 1.")
     post_norm_residual: bool = setting(False, "The residual branches off after each norm, not before it.")
     parallel_residual: bool = setting(False, "Attention and the MLP both read the layer's input, as in GPT-NeoX.")
-    fp32_residual: bool = setting(False, "Keep the residual stream in fp32 under bf16 or fp16.")
+    fp32_residual: bool = setting(False, "Keep the residual stream in fp32 under bf16 or fp16.", resume="free")
     activation: str = setting("gelu_tanh", "The MLP's nonlinearity.", choices=("gelu", "gelu_tanh", "swiglu"))
     bias: bool = setting(True, "Biases on the linear layers.")
     norm_bias: bool = setting(
@@ -83,15 +90,34 @@ class ModelConfig:
     )
     tie_embeddings: bool = setting(True, "The head shares the token embedding's weights.")
     hidden_dropout: float = setting(
-        0.0, "Dropout on the embeddings and both residual branches.", least=0, most=MOST_SHARE
+        0.0, "Dropout on the embeddings and both residual branches.", least=0, most=MOST_SHARE, resume="noted"
     )
-    attention_dropout: float = setting(0.0, "Dropout on attention probabilities.", least=0, most=MOST_SHARE)
+    attention_dropout: float = setting(
+        0.0, "Dropout on attention probabilities.", least=0, most=MOST_SHARE, resume="noted"
+    )
     init_method_std: float = setting(
         0.02,
         "Standard deviation of initial weights; residual projections get this / sqrt(2 x layers).",
         least=0,
         most=MOST_FLOAT,
+        resume="free",
     )
+    block: str = setting(
+        "transformer", "The block: `transformer`, or a registered one. Several, as in `a,a,b`, repeat.", names="block"
+    )
+    attention: str = setting("causal", "The block's attention: `causal`, or as for `block`.", names="attention")
+    mlp: str = setting("dense", "The block's MLP: `dense`, or as for `block`.", names="mlp")
+    options: tuple[tuple[str, Any], ...] = ()
+    """The keys and values of the options of those three."""
+
+    @property
+    def pattern(self) -> tuple["ModelConfig", ...]:
+        """The settings of each layer of one period, with a single value for every key."""
+        lists = {key: getattr(self, key).split(",") for key in PATTERN_KEYS}
+        return tuple(
+            dataclasses.replace(self, **{key: values[number % len(values)] for key, values in lists.items()})
+            for number in range(min(math.lcm(*map(len, lists.values())), self.num_layers))
+        )
 
     @property
     def rotary_channels(self) -> int:
@@ -99,6 +125,9 @@ class ModelConfig:
 
     def check(self) -> None:
         heads, groups = self.num_attention_heads, self.num_query_groups
+        for key in PATTERN_KEYS:
+            if getattr(self, key).count(",") >= self.num_layers:
+                raise UserError(f"model.{key} lists more layers than model.num_layers={self.num_layers}. Shorten it.")
         if heads % groups:
             raise UserError(
                 f"model.num_query_groups={groups} must divide model.num_attention_heads={heads}. "

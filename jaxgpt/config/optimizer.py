@@ -1,61 +1,71 @@
 """The `optimizer` group."""
 
+import functools
 from dataclasses import dataclass
 
 from jaxgpt.config.limits import DIVISOR, MOST_COUNT, MOST_FLOAT, MOST_SAMPLES, MOST_SHARE
 from jaxgpt.config.setting import setting
 from jaxgpt.errors import UserError
 
+_scheduled = functools.partial(setting, resume="schedule")
+
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """AdamW, its schedules, and the fp16 loss scale."""
+    """The optimizer, its schedules, and the fp16 loss scale."""
 
-    lr: float = setting(6e-4, "Peak learning rate.", least=0, most=MOST_FLOAT)
-    min_lr: float = setting(None, "Rate at the end of decay. Unset: lr / 10.", least=0, follows=lambda o: o.lr / 10)
-    warmup_init_lr: float = setting(0.0, "Rate at the start of warm-up.", least=0)
-    warmup_iters: int | None = setting(None, "Warm-up length in steps. Unset: no warm-up.", least=0, most=MOST_SAMPLES)
-    warmup_samples: int | None = setting(None, "Warm-up length in samples.", least=0, most=MOST_SAMPLES)
-    warmup_fraction: float | None = setting(None, "Warm-up length as a share of the decay length.", least=0, most=1)
-    decay_style: str = setting(
+    name: str = setting("adamw", "The optimizer: `adamw`, or one that you have registered.", names="optimizer")
+    lr: float = _scheduled(6e-4, "Peak learning rate.", least=0, most=MOST_FLOAT)
+    min_lr: float = _scheduled(None, "Rate at the end of decay. Unset: lr / 10.", least=0, follows=lambda o: o.lr / 10)
+    warmup_init_lr: float = _scheduled(0.0, "Rate at the start of warm-up.", least=0)
+    warmup_iters: int | None = _scheduled(
+        None, "Warm-up length in steps. Unset: no warm-up.", least=0, most=MOST_SAMPLES
+    )
+    warmup_samples: int | None = _scheduled(None, "Warm-up length in samples.", least=0, most=MOST_SAMPLES)
+    warmup_fraction: float | None = _scheduled(None, "Warm-up length as a share of the decay length.", least=0, most=1)
+    decay_style: str = _scheduled(
         "cosine", "How the rate falls.", choices=("constant", "linear", "cosine", "inverse-square-root", "WSD")
     )
-    decay_iters: int | None = setting(
+    decay_iters: int | None = _scheduled(
         None, "The step at which decay ends. Unset: the end of the run.", least=1, most=MOST_SAMPLES
     )
-    decay_samples: int | None = setting(None, "The same in samples.", least=1, most=MOST_SAMPLES)
-    wsd_decay_iters: int | None = setting(None, "Length in steps of WSD's final decay.", least=1, most=MOST_SAMPLES)
-    wsd_decay_samples: int | None = setting(None, "The same in samples.", least=1, most=MOST_SAMPLES)
-    wsd_decay_style: str = setting(
+    decay_samples: int | None = _scheduled(None, "The same in samples.", least=1, most=MOST_SAMPLES)
+    wsd_decay_iters: int | None = _scheduled(None, "Length in steps of WSD's final decay.", least=1, most=MOST_SAMPLES)
+    wsd_decay_samples: int | None = _scheduled(None, "The same in samples.", least=1, most=MOST_SAMPLES)
+    wsd_decay_style: str = _scheduled(
         "exponential", "Shape of WSD's final decay.", choices=("linear", "cosine", "exponential", "minus_sqrt")
     )
-    weight_decay: float = setting(0.1, "Decoupled weight decay. Biases and norms are exempt.", least=0, most=MOST_FLOAT)
-    weight_decay_style: str = setting(
+    weight_decay: float = _scheduled(
+        0.1, "Decoupled weight decay. Biases and norms are exempt.", least=0, most=MOST_FLOAT
+    )
+    weight_decay_style: str = _scheduled(
         "constant", "How weight decay moves from its start to its end value.", choices=("constant", "linear", "cosine")
     )
-    start_weight_decay: float = setting(
+    start_weight_decay: float = _scheduled(
         None,
         "Weight decay at the start. Unset: `weight_decay`.",
         least=0,
         most=MOST_FLOAT,
         follows=lambda o: o.weight_decay,
     )
-    end_weight_decay: float = setting(
+    end_weight_decay: float = _scheduled(
         None,
         "Weight decay at the end of the run. Unset: `weight_decay`.",
         least=0,
         most=MOST_FLOAT,
         follows=lambda o: o.weight_decay,
     )
-    beta1: float = setting(0.9, "Decay of Adam's first moment.", least=0, most=MOST_SHARE)
-    beta2: float = setting(0.95, "Decay of Adam's second moment.", least=0, most=MOST_SHARE)
-    eps: float = setting(1e-8, "Added to Adam's denominator.", **DIVISOR)
+    beta1: float = setting(0.9, "Decay of Adam's first moment.", least=0, most=MOST_SHARE, resume="noted")
+    beta2: float = setting(0.95, "Decay of Adam's second moment.", least=0, most=MOST_SHARE, resume="noted")
+    eps: float = setting(1e-8, "Added to Adam's denominator.", **DIVISOR, resume="noted")
     clip_grad: float = setting(
-        1.0, "Greatest global norm of the gradient. 0 turns clipping off.", least=0, most=MOST_FLOAT
+        1.0, "Greatest global norm of the gradient. 0 turns clipping off.", least=0, most=MOST_FLOAT, resume="noted"
     )
-    loss_scale: float | None = setting(None, "A constant loss scale for fp16. Unset: dynamic.", **DIVISOR)
-    initial_loss_scale: float = setting(2.0**32, "Where the dynamic loss scale starts.", **DIVISOR)
-    min_loss_scale: float = setting(1.0, "Floor of the dynamic loss scale.", **DIVISOR)
+    loss_scale: float | None = setting(
+        None, "A constant loss scale for fp16. Unset: dynamic.", **DIVISOR, resume="loss_scale"
+    )
+    initial_loss_scale: float = setting(2.0**32, "Where the dynamic loss scale starts.", **DIVISOR, resume="loss_scale")
+    min_loss_scale: float = setting(1.0, "Floor of the dynamic loss scale.", **DIVISOR, resume="loss_scale")
     loss_scale_window: int = setting(
         1000, "Clean steps after which the dynamic scale doubles.", least=1, most=MOST_COUNT
     )

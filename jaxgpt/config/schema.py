@@ -1,6 +1,7 @@
 """The whole config: frozen groups, built and checked from flat `group.key` values."""
 
 import dataclasses
+import itertools
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +31,9 @@ SETTINGS: dict[str, Setting] = {
     )
     for name, group in GROUPS.items()
     for field in dataclasses.fields(group)
+    if field.metadata
 }
+"""Every key. Registering an extension adds its options, as a group of its name."""
 
 # Ways to say one thing. Stating one replaces another that came from the preset; stating two is an error.
 ALTERNATIVES = (
@@ -50,6 +53,7 @@ _CONDITIONAL: tuple[tuple[str, str, typing.Callable[["Config"], bool]], ...] = (
         lambda c: c.model.position_embedding_type == "rope",
     ),
     ("model.fp32_residual", "bf16 or fp16", lambda c: c.train.precision != "fp32"),
+    ("optimizer.beta1 optimizer.beta2 optimizer.eps", "optimizer.name=adamw", lambda c: c.optimizer.name == "adamw"),
     ("train.fp8_format", "train.fp8", lambda c: c.train.fp8),
     ("optimizer.loss_scale", "train.precision=fp16", lambda c: c.train.precision == "fp16"),
     (
@@ -90,6 +94,8 @@ class Config:
     checkpoint: CheckpointConfig
     log: LogConfig
     compiler: CompilerConfig
+    options: tuple[tuple[str, Any], ...]
+    """The keys and values of the options of the extensions that it names."""
     name: str = dataclasses.field(compare=False)
     """The preset or file that this came from."""
     stated: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
@@ -104,7 +110,8 @@ class Config:
             if len(both := [key for key in keys if stated.get(key) is not None]) > 1:
                 raise UserError(f"{' and '.join(both)} are both set, and they exclude each other. Keep one.")
         groups = {group: _build_group(group, stated) for group in GROUPS}
-        return cls(**groups, name=name, stated=stated, chosen=chosen)
+        groups["model"] = dataclasses.replace(groups["model"], options=_options(stated, "model."))
+        return cls(**groups, options=_options(stated), name=name, stated=stated, chosen=chosen)
 
     def override(self, values: Mapping[str, Any]) -> "Config":
         """A checked copy with some keys changed. Sizes that follow from them follow; `chosen` is unchanged."""
@@ -112,10 +119,13 @@ class Config:
 
     def __getitem__(self, key: str) -> Any:
         group, name = key.split(".")
-        return getattr(getattr(self, group), name)
+        return getattr(getattr(self, group), name) if group in GROUPS else self.stated.get(key, SETTINGS[key].default)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        return {group: dataclasses.asdict(getattr(self, group)) for group in GROUPS}
+        keys = [key for key in SETTINGS if group_of(key) in GROUPS] + [key for key, _ in self.options]
+        return {
+            group: {key.split(".")[1]: self[key] for key in own} for group, own in itertools.groupby(keys, group_of)
+        }
 
     def idle_settings(self) -> list[str]:
         """A sentence for each setting that was changed but has nothing to act on."""
@@ -124,6 +134,11 @@ class Config:
             for keys, needs, met in _CONDITIONAL
             for key in keys.split()
             if key in self.chosen and self[key] != SETTINGS[key].default and not met(self)
+        ]
+        sentences += [
+            f"{key}={self[key]} has no effect, since no setting names {group_of(key)}."
+            for key in sorted(self.chosen - dict(self.options).keys())
+            if group_of(key) not in GROUPS
         ]
         if "compiler.packed_documents" in self.chosen and (limit := self.compiler.packed_documents) is not None:
             sentences.append(
@@ -151,11 +166,30 @@ def flatten(groups: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def group_of(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def known_groups(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The groups of a stored config, without the options of extensions that are not registered here."""
+    known = set(map(group_of, SETTINGS))
+    return {group: values for group, values in content.items() if group in known}
+
+
+def _options(stated: Mapping[str, Any], prefix: str = "") -> tuple[tuple[str, Any], ...]:
+    """Those of the extensions that the keys with this prefix name."""
+    naming = [key for key, setting in SETTINGS.items() if setting.names and key.startswith(prefix)]
+    names = {name for key in naming for name in (stated.get(key) or "").split(",")} - GROUPS.keys()
+    return tuple((key, stated.get(key, s.default)) for key, s in sorted(SETTINGS.items()) if group_of(key) in names)
+
+
 def _find(key: str) -> Setting:
     if key in SETTINGS:
         return SETTINGS[key]
     elsewhere = [known for known in SETTINGS if known.split(".")[1] == key.split(".")[-1]]
     hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else did_you_mean(key, SETTINGS)
+    if not hint and "." in key and group_of(key) not in map(group_of, SETTINGS):
+        hint = f" If {group_of(key)} is an extension, give --extension with the file that registers it."
     raise UserError(f"There is no config key {key}.{hint} `jaxgpt train --help` lists them all.")
 
 

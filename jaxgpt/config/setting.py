@@ -33,6 +33,11 @@ class Setting:
     below: float | None = None
     follows: Callable[[Any], Any] | None = None
     """Computes the value from the rest of its group when it is left unset."""
+    names: str | None = None
+    """The kind of extension whose registered names it holds, between commas."""
+    resume: str | None = None
+    """What a change at a resume means, if anything: `schedule` and `loss_scale` have rules of their own, and `noted` is
+    logged. A `model` key with none of these, nor `free`, is architecture and may not change."""
 
     def parse(self, given: Any) -> Any:
         """A checked value from a Python value or from command-line text."""
@@ -68,6 +73,11 @@ class Setting:
     def _convert(self, given: Any) -> Any:
         if self.kind is bool:
             return _TRUTH[str(given).lower()]
+        if self.names:
+            words = given if isinstance(given, list | tuple) else str(given).replace(",", " ").split()
+            if not words or not all(str(word).isidentifier() for word in words):
+                raise UserError(f"{self.key} takes the name of a registered {self.names}, not {given!r}.")
+            return ",".join(words)
         if self.kind is str:
             if not isinstance(given, str | os.PathLike):
                 raise ValueError

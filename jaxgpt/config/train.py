@@ -15,7 +15,7 @@ class TrainConfig:
     epochs: float | None = setting(
         None, "Train on this many passes over the data, in place of `iters`.", above=0, most=1e9
     )
-    global_batch_size: int = setting(512, "Samples in a step.", least=1, most=MOST_BATCH)
+    global_batch_size: int = setting(512, "Samples in a step.", least=1, most=MOST_BATCH, resume="noted")
     micro_batch_size: int | None = setting(
         None,
         "Samples that one data replica holds at once. Unset: chosen from the model's size.",
@@ -25,12 +25,28 @@ class TrainConfig:
     accumulation_steps: int | None = setting(
         None, "Micro-batches in a step. Unset: what the batch sizes give.", least=1, most=MOST_BATCH
     )
-    rampup_batch_size: str | None = setting(None, 'Grow the batch: "START INCREMENT SAMPLES", as in Megatron.')
-    precision: str = setting("bf16", "Precision of compute. Master weights are fp32.", choices=("fp32", "bf16", "fp16"))
-    fp8: bool = setting(False, "The layers' large matmuls run in fp8, forward and backward. GPUs from Ada on.")
-    fp8_format: str = setting(
-        "hybrid", "`hybrid` has e4m3 values and e5m2 gradients; `e4m3` has e4m3 for both.", choices=("hybrid", "e4m3")
+    rampup_batch_size: str | None = setting(
+        None, 'Grow the batch: "START INCREMENT SAMPLES", as in Megatron.', resume="noted"
     )
+    precision: str = setting(
+        "bf16", "Precision of compute. Master weights are fp32.", choices=("fp32", "bf16", "fp16"), resume="loss_scale"
+    )
+    fp8: bool = setting(
+        False, "The layers' large matmuls run in fp8, forward and backward. GPUs from Ada on.", resume="noted"
+    )
+    fp8_format: str = setting(
+        "hybrid",
+        "`hybrid` has e4m3 values and e5m2 gradients; `e4m3` has e4m3 for both.",
+        choices=("hybrid", "e4m3"),
+        resume="noted",
+    )
+    loss: str = setting(
+        "cross_entropy",
+        "What is minimised: `cross_entropy`, or a loss that you have registered.",
+        names="loss",
+        resume="noted",
+    )
+    callbacks: str | None = setting(None, "Callbacks that you have registered, between commas.", names="callback")
     seed: int = setting(1234, "Fixes the initial weights, sample order and dropout masks.", least=0, below=2**32)
     log_interval: int = setting(10, "Steps between log lines.", least=1)
     eval_interval: int = setting(1000, "Steps between evaluations.", least=1)
@@ -59,7 +75,9 @@ class CheckpointConfig:
     save_initial: bool = setting(False, "Save the state before the first step.")
     init_from: str | None = setting(None, "A model whose weights, architecture and tokenizer start a new run.")
     resume_from: str | None = setting(None, "Another run, or one checkpoint of it, whose whole state to go on from.")
-    load_optimizer: bool = setting(True, "With `resume_from`, also load Adam's moments and the schedule's clock.")
+    load_optimizer: bool = setting(
+        True, "With `resume_from`, also load the optimizer's state and the schedule's clock."
+    )
     scheduler: str = setting(
         "check",
         "Who wins when scheduler settings differ from the checkpoint's. `check` makes that an error.",

@@ -3,9 +3,6 @@
 import dataclasses
 import time
 from dataclasses import dataclass
-from typing import Any
-
-import jax
 
 from jaxgpt.cluster.hardware import find_card
 from jaxgpt.cluster.profile import data_sheet, devices_at_hand
@@ -17,13 +14,14 @@ from jaxgpt.explain.memory import Memory, memory_by_kind, memory_limit
 from jaxgpt.explain.program import Program, read_program
 from jaxgpt.explain.saving import saving_bytes
 from jaxgpt.explain.step_time import StepTime, model_step_time
-from jaxgpt.model.context import AttentionChoice
-from jaxgpt.model.counts import attention_flops_per_token, flops_per_token
+from jaxgpt.model.attention import AttentionChoice
+from jaxgpt.model.counts import attention_flops, flops_per_token
 from jaxgpt.model.unrolling import Unrolling
 from jaxgpt.parallel.sbp import Placement, S, Sbp, Split
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.step_memory import compiled_peak_bytes
+from jaxgpt.util.trees import named_leaves
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Parameter:
     name: str
     shape: tuple[int, ...]
     placement: Placement
-    """Of the master weights and of Adam's moments."""
+    """Of the master weights, and of the optimizer's state for them."""
     device_shape: tuple[int, ...]
     """One device's share, with its padding."""
 
@@ -124,7 +122,7 @@ def inspect_step(config: Config, strategy: Strategy, target: Target | None = Non
 def count_flops(program: Program, trainer: Trainer) -> Flops:
     model, devices = trainer.config.model, trainer.strategy.devices
     tokens = trainer.strategy.global_batch_size * model.seq_length
-    attention = tokens * model.num_layers * attention_flops_per_token(model)
+    attention = tokens * sum(map(attention_flops, trainer.storage.gpt.layers))
     dense, every = program.flops("dense"), program.flops()
     rest = None if dense is None or every is None else every - dense
     return Flops(
@@ -133,23 +131,13 @@ def count_flops(program: Program, trainer: Trainer) -> Flops:
 
 
 def _parameters(trainer: Trainer) -> list[Parameter]:
-    storage = trainer.storage
-    arrays = storage.abstract()
-    parts: list[tuple[str, tuple[int, ...], Any, Any]] = [
-        (name, (), storage.sharded["ends"][name], arrays["ends"][name]) for name in ("embedding", "head")
-    ]
-    parts[1:1] = [
-        (segment.name, (int((segment.numbers >= 0).sum()),), sharded, stacks)
-        for segment, sharded, stacks in zip(storage.segments, storage.sharded["layers"], arrays["layers"], strict=True)
-    ]
-    parameters = []
-    for part, stack, tree, stored in parts:
-        for (path, sharded), array in zip(jax.tree.leaves_with_path(tree), jax.tree.leaves(stored), strict=True):
-            master = sharded.master
-            placement = Placement(*(_from_front(sbp, array.ndim) for sbp in (master.stage, master.data, master.tensor)))
-            name = f"{part}.{jax.tree_util.keystr(path, simple=True, separator='.')}"
-            share = array.sharding.shard_shape(array.shape)
-            parameters.append(Parameter(name, (*stack, *sharded.shape), placement, share))
+    storage, parameters = trainer.storage, []
+    arrays = named_leaves(storage.abstract())
+    for name, sharded in sorted(named_leaves(storage.sharded).items(), key=lambda item: item[0].startswith("head")):
+        array, segment = arrays[name], storage.segment_of(name)
+        placement = Placement(*(_from_front(sbp, array.ndim) for sbp in vars(sharded.master).values()))
+        name, stack = (f"{segment.name}.{sharded.declared.name}", [segment.layers]) if segment else (name, [])
+        parameters.append(Parameter(name, (*stack, *sharded.shape), placement, array.sharding.shard_shape(array.shape)))
     return parameters
 
 

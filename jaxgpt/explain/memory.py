@@ -1,15 +1,14 @@
 """What one device holds during a step, and how much it may hold."""
 
-import math
 from dataclasses import dataclass
 
 import jax
 
 from jaxgpt.cluster.host_memory import host_memory_bytes
 from jaxgpt.cluster.targets import Target
-from jaxgpt.parallel.sbp import B
 from jaxgpt.train.step import Trainer
-from jaxgpt.train.step_memory import pool_bytes, target_pool_bytes
+from jaxgpt.train.step_memory import pool_bytes, shard_bytes, target_pool_bytes
+from jaxgpt.util.trees import named_leaves
 
 
 @dataclass(frozen=True)
@@ -30,30 +29,19 @@ class Memory:
 
 
 def memory_by_kind(trainer: Trainer, peak: int) -> Memory:
-    storage, itemsize = trainer.storage, 4 if trainer.config.train.precision == "fp32" else 2
-    weights = gradients = copies = 0
-    is_cut = {
-        "ends": jax.tree.map(lambda _: False, storage.sharded["ends"]),
-        "layers": [
-            jax.tree.map(
-                lambda _, sections: trainer.unrolling.is_on or bool(sections), tree, storage.gpt.block.sections
-            )
-            for tree in storage.sharded["layers"]
-        ],
-    }
-    for array, sharded, cut in zip(*map(jax.tree.leaves, (storage.abstract(), storage.sharded, is_cut)), strict=True):
-        share = math.prod(array.sharding.shard_shape(array.shape))
-        replicas = math.prod(trainer.mesh.shape[axis] for axis in sharded.layout.data)
-        gathered = share * (1 if sharded.master.data == B else replicas)
-        weights += 4 * share
-        gradients += 4 * (share if sharded.zero >= 2 else gathered)
-        if sharded.is_matrix and (itemsize < 4 or cut or sharded.zero in (1, 2)):
-            copies += itemsize * (share if sharded.zero == 3 else gathered)
+    storage, width = trainer.storage, 4 if trainer.config.train.precision == "fp32" else 2
+    weights, optimizer = shard_bytes(storage.abstract()), shard_bytes(trainer.optimizer.state.stored)
+    gradients = copies = 0
+    for name, sharded in named_leaves(storage.sharded).items():
+        segment = storage.segment_of(name)
+        rows = segment.numbers[0].size if segment else 1
+        gradients += rows * sharded.accumulator_bytes
+        copies += rows * sharded.copy_bytes(width, is_cut=bool(segment) and trainer.unrolling.is_on)
     # With one micro-batch, XLA may use a gradient or a copy up before the next exists.
-    temporary = peak - 3 * weights
+    temporary = peak - weights - optimizer
     gradients = min(gradients, temporary)
     copies = min(copies, temporary - gradients)
-    return Memory(weights, 2 * weights, gradients, copies, temporary - gradients - copies)
+    return Memory(weights, optimizer, gradients, copies, temporary - gradients - copies)
 
 
 def memory_limit(target: Target | None = None) -> int:

@@ -12,7 +12,7 @@ from jaxgpt.explain.inspection import Inspection, Parameter
 from jaxgpt.explain.program import Collective, Operation
 from jaxgpt.explain.structure import scope_names
 from jaxgpt.model.counts import parameter_count
-from jaxgpt.parallel.schedules import CHUNK, IDLE, MICRO_BATCH, Timetable, ideal_idle_share, timetable
+from jaxgpt.parallel.schedules import CHUNK, IDLE, MICRO_BATCH, Timetable
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.util.text import columns, size_text
 
@@ -20,7 +20,7 @@ FORMAT = 1
 _PICTURE_WIDTH = 104
 _MEMORY_KINDS = {
     "weights": "master weights",
-    "optimizer": "Adam's moments",
+    "optimizer": "optimizer state",
     "gradients": "gradients",
     "compute_weights": "cast or gathered weights",
     "activations": "activations and workspace",
@@ -72,13 +72,12 @@ def _fields(operation: Operation) -> dict[str, Any]:
 
 
 def _pipeline(strategy: Strategy) -> dict[str, Any]:
-    sizes = strategy.pipeline, strategy.micro_batches, strategy.virtual_stages
-    table = timetable(strategy.schedule, *sizes)
+    table = strategy.timetable
     return {
         "schedule": strategy.schedule,
         "ticks": len(table.forward),
         "idle_share": table.idle_share(),
-        "ideal_idle_share": ideal_idle_share(*sizes),
+        "ideal_idle_share": table.ideal_idle_share(),
         "chunks_held": table.slots,
         "picture": schedule_picture(table),
     }

@@ -10,7 +10,6 @@ from jaxgpt.explain.program import Collective, Program
 from jaxgpt.explain.roofline import Kernel, Rates, price_kernels
 from jaxgpt.explain.structure import StepStructure, scope_names
 from jaxgpt.model.counts import flops_per_token
-from jaxgpt.parallel.schedules import timetable
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.train.step import Trainer
 
@@ -78,6 +77,5 @@ def _idle_seconds(kernels: list[Kernel], strategy: Strategy) -> float:
     """Kernels' times are means over the stages. In lock step, all wait for the longest chunk, and for the head."""
     layers = sum(kernel.step_seconds for kernel in kernels if any(loop.over_layers for loop in kernel.place.loops))
     head = sum(kernel.step_seconds for kernel in kernels if "head" in scope_names(kernel.scope))
-    table = timetable(strategy.schedule, strategy.pipeline, strategy.micro_batches, strategy.virtual_stages)
     unevenness = max(strategy.stage_layers) * len(strategy.stage_layers) / sum(strategy.stage_layers)
-    return layers * (unevenness / (1 - table.idle_share()) - 1) + head * (strategy.pipeline - 1)
+    return layers * (unevenness / (1 - strategy.timetable.idle_share()) - 1) + head * (strategy.pipeline - 1)

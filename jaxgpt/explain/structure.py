@@ -78,7 +78,7 @@ class StepStructure:
         if trips is not None and place.runs is not None:
             runs = place.runs * trips
         elif segment:
-            runs = self._turns * int((segment.numbers >= 0).sum())
+            runs = self._turns * segment.layers
         elif name == "micro-batches":  # while the batch ramps up, the run decides how many
             runs = self._turns
         return replace(place, loops=(*place.loops, WhileLoop(name, trips)), runs=runs)
@@ -97,8 +97,7 @@ class StepStructure:
             axis for axis, along in zip(self._mesh.axis_names, coordinates, strict=True) if np.ptp(along, axis=1).any()
         }
         layout = self._owner([*(loop.name for loop in place.loops), *scope_names(scope)], spanned - {STAGE})
-        named = {"stage": (STAGE,), "data": layout.data, "tensor": layout.tensor}
-        return tuple(name for name, axes in named.items() if spanned.intersection(axes))
+        return tuple(name for name, axes in layout.axes.items() if spanned.intersection(axes))
 
     def between_hosts(self, groups: Groups) -> bool:
         return any(len({self._hosts[device] for device in group}) > 1 for group in groups)

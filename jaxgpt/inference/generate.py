@@ -13,7 +13,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.inference.cache import extend, prefill
 from jaxgpt.inference.network import Network, padded_length
 from jaxgpt.inference.sampling import NOT_FINITE, Sampling
-from jaxgpt.parallel.stack import Tree
+from jaxgpt.util.trees import Tree
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Generation:
         capacity = padded_length(len(texts[0]) + self._limit - 1, 64, context)
         row_numbers, cache = np.resize(np.array(numbers, np.int32), rows), None
         for step in range(self._limit):
-            if cache is None or max(map(len, texts)) > context:
+            if cache is None or not network.per_token or max(map(len, texts)) > context:
                 texts = [text[-self._kept(step) :] if len(text) > context else text for text in texts]
                 width, cache = padded_length(max(map(len, texts)), 16, capacity), None
                 tokens = np.array([text + [0] * (width - len(text)) for text in texts], np.int32)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,29 +11,24 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgpt.cluster.hardware import compute_capability
 from jaxgpt.cluster.runtime import compiler_options
-from jaxgpt.config import CompilerConfig, Config, ModelConfig
-from jaxgpt.config.schema import flatten
-from jaxgpt.errors import UserError, divisors, nearest
+from jaxgpt.config import CompilerConfig, ModelConfig
+from jaxgpt.errors import UserError
 from jaxgpt.kernels.attention import FLASH
 from jaxgpt.kernels.spec import DTYPES
-from jaxgpt.model.attention import causal_attention, choose_attention
-from jaxgpt.model.context import AttentionChoice, Mode, Rows
-from jaxgpt.model.loss import split_logits
-from jaxgpt.model.parts import Gpt
-from jaxgpt.model.storage import Storage
+from jaxgpt.model.attention import attention_calls, fastest_attention
+from jaxgpt.model.context import Context, make_context
+from jaxgpt.model.counts import require_tensor_degree
+from jaxgpt.model.definition import Layer, ModuleDef
+from jaxgpt.model.gpt import Gpt, stack_name
+from jaxgpt.model.storage import place_module
 from jaxgpt.parallel import sbp
-from jaxgpt.parallel.mesh import build_mesh, dispatched
-from jaxgpt.parallel.stack import Tree
+from jaxgpt.parallel.mesh import build_mesh, dispatched, layout_of
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.parallel.zero import ShardedParameter
 from jaxgpt.util.lazy_arrays import each_layer
+from jaxgpt.util.trees import Tree
 
 logger = logging.getLogger(__name__)
-
-Cached = tuple[jax.Array, jax.Array]
-"""One layer's keys and values."""
-Remember = Callable[[Any, jax.Array, jax.Array, jax.Array], tuple[jax.Array, Cached]]
-"""(a layer's cache, queries, keys, values) -> attention's output, and the layer's new cache."""
 
 
 class Network:
@@ -54,24 +48,31 @@ class Network:
     ) -> None:
         """`logical` is a logical parameter tree on the host, of NumPy arrays or lazy ones."""
         devices = devices or jax.local_devices()
-        _check(config, tensor, precision, len(devices))
+        if precision not in DTYPES:
+            raise UserError(f"The precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
+        if tensor not in range(1, 2**20):
+            raise UserError(f"The tensor degree must be 1 or more, not {tensor!r}.")
+        require_tensor_degree(config, tensor, f"The tensor degree {tensor}", len(devices))
         self.config, self.gpt, self.replicas = config, Gpt(config), len(devices) // tensor
         layer, depth = LayerStrategy(tensor), config.num_layers
-        strategy = Strategy(len(devices), (layer,) * depth, layer, self.replicas, 1, (depth,))
-        self.mesh = build_mesh(strategy, devices)
-        storage = Storage(self.gpt, strategy, self.mesh)
-        self.layout = storage.vocabulary
-        self.mode = Mode(self.layout, precision, _attention(config, precision, devices[0]))
-        self.platform, self.precision = devices[0].platform, precision
+        self.mesh = build_mesh(Strategy(len(devices), (layer,) * depth, layer, self.replicas, 1, (depth,)), devices)
+        self.layout, self.platform, self.precision = layout_of(layer, self.mesh), devices[0].platform, precision
         self.by_rows = PartitionSpec(self.layout.data or None)
+        self.per_token = all(kind.per_token for kind in self.gpt.kinds)
+        """Whether a text can be read a token at a time, or share its row with another."""
 
-        ends = {name: logical[name] for name in storage.sharded["ends"]}
-        structure: Any
-        stored, structure = jax.tree.flatten(storage.sharded["layers"][0])
-        stacks = zip(stored, structure.flatten_up_to(logical["layers"]), strict=True)
-        columns = [[self._place(sharded, array) for array in each_layer(stack)] for sharded, stack in stacks]
-        self.weights = jax.tree.map(lambda s, array: self._place(s, array[:]), storage.sharded["ends"], ends)
-        self.weights["layers"] = [structure.unflatten(row) for row in zip(*columns, strict=True)]
+        # Scoring packs several texts in a row, and a row may be as long as the context.
+        longest = dataclasses.replace(config, attention_dropout=0.0, seq_length=config.max_position_embeddings)
+        unneeded = {FLASH.name: "only short rows are packed, and their dense masks are small"}
+        calls = attention_calls(longest, precision, documents=True)
+        self.kernel = fastest_attention(calls, compute_capability(devices[0]), unneeded).kernel
+
+        self.weights = {
+            name: jax.tree.map(lambda s, array: self._place(s, array[:]), self._sharded(module), logical[name])
+            for name, module in {"embedding": self.gpt.embedding, "head": self.gpt.head}.items()
+        }
+        stacks = {kind: self._unstacked(kind, logical.get(stack_name(n), {})) for n, kind in enumerate(self.gpt.kinds)}
+        self.weights["layers"] = [stacks[kind].pop(0) for kind in self.gpt.layers]
         self._programs: dict[Any, Callable[..., Any]] = {}
         self._warned_of_length = False
 
@@ -79,14 +80,22 @@ class Network:
     def context(self) -> int:
         return self.config.max_position_embeddings
 
+    def _sharded(self, module: ModuleDef) -> Tree:
+        return place_module(module, self.layout, 0, self.mesh.shape)
+
+    def _unstacked(self, kind: Layer, stacks: Tree) -> list[Tree]:
+        sharded = self._sharded(kind)
+        placed = jax.tree.map(lambda s, stack: [self._place(s, array) for array in each_layer(stack)], sharded, stacks)
+        return [jax.tree.map(lambda _, rows, n=n: rows[n], sharded, placed) for n in range(self.gpt.layers.count(kind))]
+
     def _place(self, sharded: ShardedParameter, array: np.ndarray) -> jax.Array:
-        array = np.asarray(array, self.mode.dtype if sharded.is_matrix else np.float32)
+        array = np.asarray(array, np.float32 if sharded.declared.fp32 else DTYPES[self.precision])
         if sharded.padded_shape != array.shape:
             array = np.pad(
                 array, [(0, wide - size) for wide, size in zip(sharded.padded_shape, array.shape, strict=True)]
             )
-        spec = PartitionSpec(*tuple(sharded.spec)[-array.ndim :])
-        return jax.make_array_from_callback(array.shape, NamedSharding(self.mesh, spec), lambda at: array[at].copy())
+        spec = PartitionSpec(*tuple(sharded.spec)[len(sharded.spec) - array.ndim :])
+        return jax.make_array_from_callback(array.shape, NamedSharding(self.mesh, spec), lambda at: np.array(array[at]))
 
     def run(self, function: Callable[..., Any], *arguments: Any, outputs: Any, cache: Any = None, **static: Any) -> Any:
         """Call `function(network, weights, cache, *arguments, **static)` on each device's share of the rows.
@@ -137,59 +146,16 @@ class Network:
 
     # These run on the devices, inside a function that is given to `run`.
 
-    def residual(
-        self, weights: Tree, tokens: jax.Array, rows: Rows, remember: Remember | None = None, cache: Any = None
-    ) -> tuple[jax.Array, list[Cached]]:
-        """The residual stream after the last layer, and each layer's new cache."""
+    def make_context(self, positions: jax.Array, **fields: Any) -> Context:
+        how = {"layout": self.layout, "precision": self.precision, "kernel": self.kernel}
+        return make_context(self.config, positions, **how, **fields)
 
-        @jax.jit  # so that it is traced once, not once for each layer
-        def layer(weights: Tree, x: jax.Array, cached: Any) -> Any:
-            def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-                nonlocal cached
-                if remember is None:
-                    return self.attention(q, k, v, rows)
-                mixed, cached = remember(cached, q, k, v)
-                return mixed
-
-            return self.gpt.block.bind(weights)(x, rows, self.mode, attend=attend), cached
-
-        x = self.gpt.embedding.bind(weights["embedding"])(tokens, rows, self.mode)
-        caches = list(cache or [None] * self.config.num_layers)
-        for number, own in enumerate(weights["layers"]):
-            x, caches[number] = layer(own, x, caches[number])
-        return x, caches
-
-    def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, rows: Rows) -> jax.Array:
-        return causal_attention(self.config, q, k, v, rows, self.mode)
-
-    def head(self, weights: Tree, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.gpt.head.bind(weights["head"])(x, weights["embedding"]["tokens"], self.mode)
-
-    def logits(self, weights: Tree, x: jax.Array) -> jax.Array:
+    def logits(self, weights: Tree, x: jax.Array, context: Context) -> jax.Array:
         """Over the whole vocabulary, without its padding."""
-        size, axes = self.config.vocab_size, self.layout.tensor
-        logits, _ = split_logits(*self.head(weights, x), size, axes)
-        return sbp.convert(logits, axes, sbp.S(-1), sbp.B)[..., :size]
+        logits, _ = self.gpt.logits(weights, x, context)
+        return sbp.convert(logits, self.layout.tensor, sbp.S(-1), sbp.B)[..., : self.config.vocab_size]
 
 
 def padded_length(length: int, least: int, most: int) -> int:
     """Lengths come in powers of two, so that few programs are compiled."""
     return min(max(1 << (length - 1).bit_length(), least), most)
-
-
-def _check(config: ModelConfig, tensor: int, precision: str, devices: int) -> None:
-    if precision not in DTYPES:
-        raise UserError(f"The precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
-    sizes = {"devices": devices, "key-value heads": config.num_query_groups, "MLP channels": config.ffn_hidden_size}
-    degrees = divisors(math.gcd(*sizes.values()))
-    if tensor not in degrees:
-        listed = ", ".join(f"{size} {name}" for name, size in sizes.items())
-        raise UserError(f"The tensor degree {tensor} must divide each of: {listed}. Use {nearest(tensor, degrees)}.")
-
-
-def _attention(config: ModelConfig, precision: str, device: jax.Device) -> AttentionChoice:
-    """Scoring packs several texts in a row, and a row may be as long as the context."""
-    model = dataclasses.replace(config, attention_dropout=0.0, seq_length=config.max_position_embeddings)
-    settings = {"model": dataclasses.asdict(model), "train.precision": precision, "data.reset_attention_mask": True}
-    unneeded = {FLASH.name: "only short rows are packed, and their dense masks are small"}
-    return choose_attention(Config.build(flatten(settings)), compute_capability(device), unneeded)

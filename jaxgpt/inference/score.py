@@ -1,8 +1,7 @@
 """Log-probabilities of given tokens.
 
 Texts are grouped by length, in powers of two, and short ones share a row behind document masks. So one program
-usually serves a whole task, little of a batch is padding, and all that follows the last layer's attention runs only
-where a token is scored.
+usually serves a whole task, little of a batch is padding, and the head runs only where a token is scored.
 """
 
 import bisect
@@ -19,10 +18,10 @@ from jax import lax
 from jaxgpt.cluster.host_memory import spare_memory_bytes
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network, padded_length
-from jaxgpt.model.context import Rows, make_rows, positions_in_documents
-from jaxgpt.model.loss import cross_entropy, split_logits
+from jaxgpt.model.context import positions_in_documents
+from jaxgpt.model.loss import cross_entropy
 from jaxgpt.parallel import sbp
-from jaxgpt.parallel.stack import Tree
+from jaxgpt.util.trees import Tree
 
 SHORTEST_ROW = 256
 MOST_BATCH_TOKENS = 1 << 20
@@ -58,8 +57,8 @@ def all_logits(network: Network, tokens: np.ndarray) -> np.ndarray:
 
 
 def _all_logits(network: Network, weights: Tree, _: None, tokens: jax.Array) -> jax.Array:
-    x, _caches = network.residual(weights, tokens, make_rows(network.config, jnp.arange(tokens.shape[1])[None]))
-    return network.logits(weights, x)
+    context = network.make_context(jnp.arange(tokens.shape[1])[None])
+    return network.logits(weights, network.gpt(weights, tokens, context)[0], context)
 
 
 def windows(length: int, first: int, context: int, stride: int) -> Iterator[tuple[int, int, int]]:
@@ -113,7 +112,8 @@ def score(
         groups[padded_length(len(request.tokens) - 1, SHORTEST_ROW, network.context)].append(number)
     results: dict[int, Scores] = {}
     for length, numbers in sorted(groups.items(), reverse=True):  # the longest first: it may not fit in memory
-        rows = _pack({number: len(requests[number].tokens) - 1 for number in numbers}, length)
+        lengths = {number: len(requests[number].tokens) - 1 for number in numbers}
+        rows = _pack(lengths, length) if network.per_token else [[number] for number in numbers]
         most = max((batch_tokens or (2048 if network.platform == "cpu" else 16384)) // length, 1)
         size = padded_length(-(-len(rows) // network.replicas), 1, most) * network.replicas
         is_sparse = sum(requests[number].targets for number in numbers) * 8 < len(rows) * length
@@ -171,13 +171,13 @@ def _score(
     packed: bool,
 ) -> tuple[jax.Array, jax.Array]:
     config, axes = network.config, network.layout.tensor
-    rows = make_rows(config, positions_in_documents(documents), documents if packed else None)
-    residual_at, labels = _residual_at(network, weights, tokens, rows), labels.ravel()
+    context = network.make_context(positions_in_documents(documents), documents=documents if packed else None)
+    x, labels = network.gpt(weights, tokens, context)[0].reshape(tokens.size, -1), labels.ravel()
     (places,) = jnp.nonzero(labels != _UNSCORED, size=labels.size + chunk, fill_value=labels.size)
 
     def one_chunk(number: jax.Array, found: Any) -> Any:
         at = lax.dynamic_slice_in_dim(places, number * chunk, chunk)
-        logits, ids = split_logits(*network.head(weights, residual_at(at)), config.vocab_size, axes)
+        logits, ids = network.gpt.logits(weights, x[at], context)
         losses, _ = cross_entropy(logits, labels[at], axes)
         is_best = logits == sbp.maximum(logits.max(axis=-1), axes)[:, None]
         best = -sbp.maximum(jnp.where(is_best, -ids, -config.vocab_size).max(axis=-1), axes)  # a tie: the lowest id
@@ -186,27 +186,3 @@ def _score(
     chunks = sbp.maximum(-(-(labels != _UNSCORED).sum() // chunk), network.layout.data)
     losses, is_greedy = lax.fori_loop(0, chunks, one_chunk, (jnp.zeros(labels.size), jnp.zeros(labels.size, bool)))
     return losses.reshape(tokens.shape), is_greedy.reshape(tokens.shape)
-
-
-def _residual_at(network: Network, weights: Tree, tokens: jax.Array, rows: Rows) -> Callable[[jax.Array], jax.Array]:
-    """A function from places in the flattened batch to the last layer's output there.
-
-    That layer is called twice: on every position for its attention, and on the places for the rest. The compiler drops
-    the half of each call that goes unused.
-    """
-    *earlier, last = weights["layers"]
-    x, _ = network.residual(weights | {"layers": earlier}, tokens, rows)
-    mixed = []
-
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        mixed.append(network.attention(q, k, v, rows))
-        return mixed[0]
-
-    network.gpt.block.bind(last)(x, rows, network.mode, attend=attend)
-
-    def at(places: jax.Array) -> jax.Array:
-        inputs, attended = (part.reshape(1, tokens.size, -1)[:, places] for part in (x, mixed[0]))
-        block = network.gpt.block.bind(last)
-        return block(inputs, rows._replace(rotation=None), network.mode, attend=lambda *_: attended)[0]
-
-    return at

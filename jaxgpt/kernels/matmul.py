@@ -15,6 +15,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+LINEAR = "linear"
+"""The scope of these matmuls, in a trace or a compiled program."""
 _GRADIENT_TYPES = {"hybrid": jnp.float8_e5m2, "e4m3": jnp.float8_e4m3fn}
 _VALUE_TYPE = jnp.float8_e4m3fn
 _EXPONENT_BITS, _MANTISSA_BITS = 0x7F800000, 0x007FFFFF
@@ -27,7 +29,8 @@ def matmuls(
 
     `forward_x` is `x` again, computed another way, and only the forward pass reads it.
     """
-    return _matmuls(x, x if forward_x is None else forward_x, list(weights), fp8)
+    with jax.named_scope(LINEAR):
+        return _matmuls(x, x if forward_x is None else forward_x, list(weights), fp8)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))

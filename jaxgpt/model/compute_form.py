@@ -11,53 +11,58 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgpt.model.sections import Sections, join_sections, split_sections
+from jaxgpt.model.sections import join_sections, split_sections
 from jaxgpt.model.storage import Storage
-from jaxgpt.parallel.stack import Tree
 from jaxgpt.parallel.zero import ShardedParameter
+from jaxgpt.util.trees import Tree
 
 
 class ComputeForm:
     """`segments` and `sharded` are as in `Storage`. `cut` and `join` work on one device's share."""
 
     def __init__(self, storage: Storage, unrolled: bool) -> None:
-        self._sections = storage.gpt.block.sections
+        self._stored = storage.sharded["layers"]
         self._pieces = [segment.unrolled() if unrolled else [segment] for segment in storage.segments]
-        self.segments = [piece for pieces in self._pieces for piece in pieces]
-
-        def apart(sharded: ShardedParameter, sections: Sections) -> Any:
-            return tuple(_narrowed(sharded, width, sum(sections)) for width in sections) or sharded
-
-        layers = [jax.tree.map(apart, tree, self._sections) for tree in storage.sharded["layers"]]
-        self.sharded = storage.sharded | {
-            "layers": [tree for tree, pieces in zip(layers, self._pieces, strict=True) for _ in pieces]
-        }
+        # Which piece of which stack, in running order.
+        self._order = sorted(
+            ((stack, row) for stack, pieces in enumerate(self._pieces) for row in range(len(pieces))),
+            key=lambda at: self._pieces[at[0]][at[1]].places[0],
+        )
+        self.segments = [self._pieces[stack][row] for stack, row in self._order]
+        apart = jax.tree.map(_apart, self._stored)
+        self.sharded = storage.sharded | {"layers": [apart[stack] for stack, _ in self._order]}
 
     def cut(self, stored: Tree) -> Tree:
-        def piece(place: int, count: int, stack: jax.Array, sections: Sections) -> Any:
-            rows = jax.lax.slice_in_dim(stack, place, None, count)  # one from each virtual chunk
-            return split_sections(rows, sections) if sections else rows
+        def piece(row: int, count: int, sharded: ShardedParameter, stack: jax.Array) -> Any:
+            rows = jax.lax.slice_in_dim(stack, row, None, count)  # one from each virtual chunk
+            return split_sections(rows, sections) if (sections := sharded.declared.sections) else rows
 
         layers = [
-            jax.tree.map(functools.partial(piece, place, len(pieces)), stacks, self._sections)
-            for stacks, pieces in zip(stored["layers"], self._pieces, strict=True)
-            for place in range(len(pieces))
+            jax.tree.map(functools.partial(piece, row, len(self._pieces[n])), self._stored[n], stored["layers"][n])
+            for n, row in self._order
         ]
         return stored | {"layers": layers}
 
     def join(self, cut: Tree) -> Tree:
-        def stack(sections: Sections, *pieces: Any) -> jax.Array:
+        def stack(sharded: ShardedParameter, *pieces: Any) -> jax.Array:
+            sections = sharded.declared.sections
             rows = jnp.stack([join_sections(piece, sections) if sections else piece for piece in pieces], axis=1)
             return rows.reshape(-1, *rows.shape[2:])
 
-        trees = iter(cut["layers"])
+        trees = dict(zip(self._order, cut["layers"], strict=True))
         layers = [
-            jax.tree.map(stack, self._sections, *(next(trees) for _ in pieces), is_leaf=lambda x: isinstance(x, tuple))
-            for pieces in self._pieces
+            jax.tree.map(stack, self._stored[number], *(trees[number, row] for row in range(len(pieces))))
+            for number, pieces in enumerate(self._pieces)
         ]
         return cut | {"layers": layers}
 
 
-def _narrowed(sharded: ShardedParameter, width: int, whole: int) -> ShardedParameter:
-    shape, padded = ((*sizes[:-1], sizes[-1] * width // whole) for sizes in (sharded.shape, sharded.padded_shape))
-    return dataclasses.replace(sharded, shape=shape, padded_shape=padded)
+def _apart(sharded: ShardedParameter) -> Any:
+    def narrowed(width: int) -> ShardedParameter:
+        shape, padded = ((*s[:-1], s[-1] * width // sum(sections)) for s in (sharded.shape, sharded.padded_shape))
+        return dataclasses.replace(
+            sharded, declared=dataclasses.replace(sharded.declared, shape=shape), padded_shape=padded
+        )
+
+    sections = sharded.declared.sections
+    return tuple(map(narrowed, sections)) or sharded

@@ -1,79 +1,192 @@
-"""What a layer knows besides its weights and its input."""
+"""What a module knows besides its weights and its input, and the services that depend on the layout."""
 
-import enum
+import dataclasses
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jaxgpt.config import ModelConfig
-from jaxgpt.kernels.attention import BLOCKWISE, AttentionKernel
-from jaxgpt.kernels.dropout import fold
-from jaxgpt.kernels.spec import DTYPES
+from jaxgpt.errors import UserError
+from jaxgpt.kernels.attention import BLOCKWISE
+from jaxgpt.kernels.dropout import drop, fold
+from jaxgpt.kernels.spec import DTYPES, AttentionSpec
+from jaxgpt.parallel import sbp
 from jaxgpt.parallel.mesh import Layout
+from jaxgpt.parallel.sbp import B, P
+
+PASSES = "memory_passes="
+_STATIC = {"static": True}
 
 
-class Site(enum.IntEnum):
-    """Where in the model a dropout mask is drawn."""
+@dataclass(eq=False)
+class Record:
+    """What one call of a module has done so far."""
 
-    EMBEDDING = 0
-    ATTENTION_WEIGHTS = 1
-    ATTENTION_OUTPUT = 2
-    MLP_OUTPUT = 3
+    dropout_site: int
+    """Each call that may drop takes the next number, and so has masks of its own."""
+    in_branch: bool = False
+    """Between a ColumnLinear and a RowLinear, where a value may or may not be split over the tensor axis."""
+    sums: dict[str, jax.Array] = field(default_factory=dict)
+    cache: list[Any] = field(default_factory=list)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class AttentionChoice:
-    kernel: AttentionKernel = BLOCKWISE
-    reason: str = "it runs anywhere"
+class Context:
+    """Its arrays are for this device's rows, over the whole sequence. The default is one device, in fp32."""
 
-
-@dataclass(frozen=True)
-class Mode:
-    """How the model runs. The default is one device, in fp32."""
-
-    layout: Layout = field(default_factory=Layout)
-    precision: str = "fp32"
-    attention: AttentionChoice = field(default_factory=AttentionChoice)
-    fp8: str | None = None
-    """The format, if the layers' matmuls are in fp8."""
+    config: ModelConfig = field(metadata=_STATIC)
+    positions: jax.Array
+    """[rows or 1, length]"""
+    rotation: tuple[jax.Array, jax.Array] | None
+    """RoPE's cosines and sines, [rows or 1, length, rotary channels / 2]."""
+    documents: jax.Array | None = None
+    """[rows, length], counting up from 0 in each row. A token attends only within its document."""
+    keys: jax.Array | None = None
+    """[rows]: each sample's dropout key. None turns dropout off."""
+    token_weights: jax.Array | None = None
+    """[rows, length]: each token's share of the step's loss, times the loss scale. None outside training."""
+    cache: list[Any] | None = None
+    """What `remember` gave for each of this layer's attentions, a token ago."""
+    layout: Layout = field(default_factory=Layout, metadata=_STATIC)
+    precision: str = field(default="fp32", metadata=_STATIC)
+    fp8: str | None = field(default=None, metadata=_STATIC)
+    """The format, if the linears' matmuls are in fp8."""
+    kernel: Callable[..., jax.Array] = field(default=BLOCKWISE, metadata=_STATIC)
+    remember: Callable[..., tuple[jax.Array, Any]] | None = field(default=None, metadata=_STATIC)
+    """In place of the kernel: (spec, q, k, v, cached keys and values) -> the output, and the new ones."""
+    record: Any = field(default=None, metadata=_STATIC)
+    """A `Record`, while a module runs."""
 
     @property
     def dtype(self) -> DTypeLike:
         return DTYPES[self.precision]
 
+    def replace(self, **changes: Any) -> "Context":
+        return dataclasses.replace(self, **changes)
 
-class Rows(NamedTuple):
-    """Facts about this device's rows of a micro-batch, over the whole sequence."""
+    def to_columns(self, x: jax.Array) -> jax.Array:
+        """From the residual stream to work that is split over the tensor axis."""
+        self.record.in_branch = True
+        return self.layout.to_columns(x.astype(self.dtype))
 
-    positions: jax.Array
-    """[rows or 1, length]"""
-    rotation: tuple[jax.Array, jax.Array] | None
-    """RoPE's cosines and sines, [rows or 1, length, rotary channels / 2]."""
-    documents: jax.Array | None
-    """[rows, length], counting up from 0 in each row. A token attends only within its document."""
-    keys: jax.Array | None
-    """[rows]: each sample's dropout key. None turns dropout off."""
+    def from_rows(self, x: jax.Array) -> jax.Array:
+        """Sum the devices' parts into the residual stream's placement."""
+        self.record.in_branch = False
+        return self.layout.from_rows(x)
 
-    def for_layer(self, number: jax.Array) -> "Rows":
-        return self if self.keys is None else self._replace(keys=fold(self.keys, number + 1))
+    @jax.named_scope("rotary")
+    def rotate(self, x: jax.Array) -> jax.Array:
+        """RoPE, if the model has it: channel j turns with channel j + half. Channels past those are left alone."""
+        if self.rotation is None:
+            return x
+        cos, sin = (part[:, :, None] for part in self.rotation)
+        first, second, rest = jnp.split(x.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+        turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+        return memory_passes(turned.astype(x.dtype), 4)
 
-    def piece(self, number: int, size: int) -> "Rows":
-        return jax.tree.map(lambda x: x if len(x) == 1 else x[number * size : (number + 1) * size], self)
+    def attend(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> jax.Array:
+        """Causal attention: queries [rows, length, heads, size], keys and values [rows, length, groups, size]."""
+        config, record, length = self.config, self.record, self.positions.shape[1]
+        if q.ndim != 4 or k.shape != v.shape or (q.shape[1], k.shape[1]) != (length, length) or q.shape[2] % k.shape[2]:
+            raise UserError(
+                f"attend takes queries [rows, {length}, heads, size], and keys and values [rows, {length}, groups, "
+                f"size], not {q.shape}, {k.shape} and {v.shape}. With per_token=True, make them by ColumnLinear."
+            )
+        size, documents = q.shape[-1], self.documents is not None
+        scale = size**-0.5 if scale is None else scale
+        spec = AttentionSpec(
+            size, config.seq_length, self.precision, scale, window, softcap, documents, config.attention_dropout
+        )
+        q, k, v = (checkpoint_name(part.astype(self.dtype), "qkv") for part in (q, k, v))
+        site, keys = self._next_site(), None
+        if self.keys is not None and spec.dropout:
+            first = sbp.index(self.layout.tensor) * q.shape[2] if record.in_branch else 0
+            keys = fold(self.keys[:, None], site, first + jnp.arange(q.shape[2]))
+        with jax.named_scope("kernel"):
+            if self.remember is None:
+                return self.kernel(spec, q, k, v, self.documents, keys)
+            mixed, cached = self.remember(spec, q, k, v, self.cache and self.cache[len(record.cache)])
+        record.cache.append(cached)
+        return mixed
+
+    def dropout(self, x: jax.Array, rate: float, *, split: bool | None = None) -> jax.Array:
+        """Of [rows, length, channels]. With `split`, those are this device's channels."""
+        site, split = self._next_site(), self._is_split(split, "dropout")
+        if self.keys is None or not rate:
+            return x
+        _, length, width = x.shape
+        positions = (0 if split else self._first_position(length)) + jnp.arange(length)
+        channels = (sbp.index(self.layout.tensor) * width if split else 0) + jnp.arange(width)
+        return memory_passes(drop(x, rate, fold(self.keys[:, None, None], site, positions[:, None], channels)), 5)
+
+    def add_loss(self, name: str, values: jax.Array, *, split: bool | None = None) -> None:
+        """Add the mean of [rows, length] over the step's live tokens to the loss. With `split`, each device's part."""
+        self._add("aux_loss", name, values, self._is_split(split, "add_loss"))
+
+    def add_metric(self, name: str, values: jax.Array, *, split: bool | None = None) -> None:
+        """The same, but only logged."""
+        self._add("metric", name, jax.lax.stop_gradient(values), self._is_split(split, "add_metric"))
+
+    def _add(self, kind: str, name: str, values: jax.Array, split: bool) -> None:
+        if (weights := self.token_weights) is None:
+            return
+        is_part = split or self.layout.sequence
+        if not split:
+            weights = sbp.convert(weights, self.layout.tensor, B, self.layout.residual)
+        if jnp.shape(values) != weights.shape or not re.fullmatch(r"\w+", name):
+            raise UserError(
+                f"The {kind} {name!r} needs a one-word name and a value for each token, [rows, length], but has the "
+                f"shape {jnp.shape(values)}. A mean over this device's rows would change with the layout."
+            )
+        total = jnp.where(weights > 0, weights * values.astype(jnp.float32), 0).sum()
+        total = total if is_part else sbp.convert(total, self.layout.tensor, B, P)
+        self.record.sums[f"{kind}/{name}"] = self.record.sums.get(f"{kind}/{name}", 0) + total
+
+    def _first_position(self, length: int) -> jax.Array | int:
+        return sbp.index(self.layout.tensor) * length if length < self.positions.shape[1] else 0
+
+    def _is_split(self, said: bool | None, method: str) -> bool:
+        if said is None and self.record.in_branch:
+            raise UserError(
+                f"{method} is called between a ColumnLinear and a RowLinear. Give split=True if its values come from "
+                "the ColumnLinear's outputs, and split=False if they come from the residual stream alone."
+            )
+        return bool(said)
+
+    def _next_site(self) -> int:
+        self.record.dropout_site += 1
+        return self.record.dropout_site - 1
 
 
-def make_rows(
-    config: ModelConfig, positions: jax.Array, documents: jax.Array | None = None, keys: jax.Array | None = None
-) -> Rows:
+def make_context(config: ModelConfig, positions: jax.Array, **fields: Any) -> Context:
     rotation = None
     if channels := config.rotary_channels:
         frequencies = config.rotary_base ** -(np.arange(0, channels, 2) / channels) / config.rotary_interpolation_factor
         angles = positions[..., None].astype(jnp.float32) * frequencies.astype(np.float32)
         rotation = jnp.cos(angles), jnp.sin(angles)
-    return Rows(positions, rotation, documents, keys)
+    return Context(config, positions, rotation, **fields)
+
+
+def memory_passes(x: jax.Array, count: int) -> jax.Array:
+    """Tell the planner how often a step moves this many bytes to make `x` and its gradient, as compiled for H100s."""
+    return checkpoint_name(x, f"{PASSES}{count}")
 
 
 def document_numbers(tokens: jax.Array, eod_token: int) -> jax.Array:

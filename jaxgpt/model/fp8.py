@@ -4,6 +4,7 @@ import re
 
 from jaxgpt.config import Config
 from jaxgpt.errors import UserError
+from jaxgpt.kernels.matmul import LINEAR
 
 _LEAST_CAPABILITY = 8.9
 
@@ -28,8 +29,7 @@ def require_fp8_hardware(config: Config, device_kind: str, capability: float | N
 def require_fp8_matmuls(program: str) -> None:
     """`program` is XLA's listing of a step for a GPU."""
     scopes = re.findall(r'custom_call_target="__cublas\$(?:lt\$matmul|gemm)".*op_name="([^"]*)"', program)
-    # Attention's own products stay in `train.precision`.
-    left = [scope for scope in scopes if re.search(r"/layers?_\d", scope) and "kernel" not in scope]
+    left = [scope for scope in scopes if LINEAR in re.split(r"\W", scope)]  # the rest stay in `train.precision`
     if left or "__cublas$lt$matmul$f8" not in program:
         raise UserError(
             f"train.fp8 is on, but XLA left {len(left) or 'all'} of the layers' matmuls out of cuBLASLt's fp8. It "

@@ -1,10 +1,10 @@
-"""The GPT: an embedding, a block and a head.
+"""The GPT, top to bottom: an embedding, a pattern of blocks, and a head.
 
 These run inside a `shard_map`, so each array is one device's share. The residual stream is [rows, length, hidden].
-Activations that are named here are the only ones that a backward pass may keep: see recompute.py.
 """
 
-from collections.abc import Callable
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,139 +12,176 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxgpt.config import ModelConfig
-from jaxgpt.kernels.dropout import drop, fold
-from jaxgpt.model.attention import causal_attention
-from jaxgpt.model.context import Mode, Rows, Site
-from jaxgpt.model.layers import ColumnLinear, Norm, RowLinear, activate, flat, normal
-from jaxgpt.parallel import domino, sbp
+from jaxgpt.config.extensions import register
+from jaxgpt.model.context import Context, Record, memory_passes
+from jaxgpt.model.definition import ModuleDef, build, layer_of, module_def
+from jaxgpt.model.layers import ColumnLinear, Norm, RowLinear, activate, flat, normal, parameter
+from jaxgpt.model.loss import split_logits
+from jaxgpt.parallel import sbp
 from jaxgpt.parallel.sbp import B, S
-
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Queries [rows, length, heads, size], keys and values [rows, length, groups, size] -> like the queries."""
+from jaxgpt.util.trees import Tree, named_leaves, nest
 
 
 class Embedding(nnx.Module):
+    """Token ids to the residual stream. Each device of a tensor group has some of the vocabulary."""
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.tokens = normal((config.vocab_size, config.hidden_size), config.init_method_std, S(0), rngs)
+        self.tokens = _vocabulary_table(config, rngs)
         learned = config.position_embedding_type == "learned_absolute"
         shape = (config.max_position_embeddings, config.hidden_size)
-        self.positions = normal(shape, config.init_method_std, B, rngs) if learned else None
+        self.positions = parameter(normal(shape, config.init_method_std, rngs), "embedding") if learned else None
 
-    def __call__(self, tokens: jax.Array, rows: Rows, mode: Mode) -> jax.Array:
-        table, layout = self.tokens[...], mode.layout
+    def __call__(self, tokens: jax.Array, context: Context) -> jax.Array:
+        table, layout, config = self.tokens[...], context.layout, context.config
         ids = tokens - sbp.index(layout.tensor) * len(table)
         is_mine = (ids >= 0) & (ids < len(table))
         found = jnp.where(is_mine[..., None], table.at[ids].get(mode="clip"), 0)
-        x = layout.from_rows(found.astype(mode.dtype)).astype(jnp.float32)
+        x = layout.from_rows(found.astype(context.dtype)).astype(jnp.float32)
         if self.positions is not None:
-            x += self.positions[...][sbp.convert(rows.positions, layout.tensor, B, layout.residual)]
-        x = _dropout(x, self.config.hidden_dropout, Site.EMBEDDING, rows, mode)
-        return x if self.config.fp32_residual else x.astype(mode.dtype)
+            x += self.positions[...][sbp.convert(context.positions, layout.tensor, B, layout.residual)]
+        x = context.replace(record=Record(dropout_site=0)).dropout(x, config.hidden_dropout)
+        return x if config.fp32_residual else x.astype(context.dtype)
 
 
+@register("attention", "causal", per_token=True)
 class Attention(nnx.Module):
+    """Causal self-attention, with grouped queries."""
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         # Group by group: its queries, its key, its value. So a split of the columns gives each device whole groups.
         heads, groups, size = config.num_attention_heads, config.num_query_groups, config.kv_channels
         sections = (heads // groups * size, size, size)
-        self.qkv = ColumnLinear(config, groups * sum(sections), rngs, sections)
-        self.output = RowLinear(config, heads * size, rngs)
+        self.qkv = ColumnLinear(config, groups * sum(sections), rngs, units=groups, sections=sections)
+        self.output = RowLinear(config, heads * size, rngs, units=heads)
 
-    def __call__(self, x: jax.Array, rows: Rows, mode: Mode, attend: Attend | None) -> jax.Array:
-        config, (batch, length, _) = self.config, x.shape
-        q, k, v = (part.reshape(batch, length, -1, config.kv_channels) for part in self.qkv(x, mode))
-        if rows.rotation is not None:
-            q, k = _rotate(q, *rows.rotation), _rotate(k, *rows.rotation)
-        q, k, v = (checkpoint_name(part, "qkv") for part in (q, k, v))
-        mixed = attend(q, k, v) if attend else causal_attention(config, q, k, v, rows, mode)
-        return self.output(mixed.reshape(batch, length, -1), mode).reshape(x.shape)
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        x = context.to_columns(x)
+        parts = (memory_passes(part, int(self.config.bias)) for part in self.qkv.multiply(x, context))
+        q, k, v = (part.reshape(*x.shape[:2], -1, self.config.kv_channels) for part in parts)
+        mixed = context.attend(context.rotate(q), context.rotate(k), v)
+        return self.output(mixed.reshape(*x.shape[:2], -1), context)
 
 
+@register("mlp", "dense", per_token=True)
 class Mlp(nnx.Module):
+    """Two linears around GELU, or three around SwiGLU."""
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.activation = config.activation
         self.up = ColumnLinear(config, config.ffn_hidden_size, rngs)
         self.gate = ColumnLinear(config, config.ffn_hidden_size, rngs) if config.activation == "swiglu" else None
         self.down = RowLinear(config, config.ffn_hidden_size, rngs)
 
-    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
-        inputs = self.up(x, mode) + ([] if self.gate is None else self.gate(x, mode))
-        hidden = activate(self.config.activation, *(checkpoint_name(part, "mlp_hidden") for part in inputs))
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        x = context.to_columns(x)
+        inputs = self.up.multiply(x, context) + ([] if self.gate is None else self.gate.multiply(x, context))
+        hidden = activate(self.activation, *(checkpoint_name(part, "mlp_hidden") for part in inputs))
         # XLA folds GELU into cuBLASLt's call only in this spelling, and only straight after the matmul.
-        folded = jax.nn.gelu(inputs[0]) if self.config.activation == "gelu_tanh" and not mode.fp8 else None
-        return self.down(hidden, mode, folded).reshape(x.shape)
+        is_folded = self.activation == "gelu_tanh" and not context.fp8
+        folded = jax.nn.gelu(jax.lax.stop_gradient(inputs[0])) if is_folded else None
+        return self.down(hidden, context, folded)
 
 
+@register("block", "transformer", per_token=True)
 class Block(nnx.Module):
+    """Attention and then an MLP, each after a norm and added to the residual stream."""
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.attention_norm, self.attention = Norm(config), Attention(config, rngs)
-        self.mlp_norm, self.mlp = Norm(config), Mlp(config, rngs)
+        self.attention_norm, self.attention = Norm(config), build("attention", config, rngs)
+        self.mlp_norm, self.mlp = Norm(config), build("mlp", config, rngs)
 
-    def __call__(
-        self, x: jax.Array, rows: Rows, mode: Mode, pieces: int = 1, attend: Attend | None = None
-    ) -> jax.Array:
-        """`pieces` is Domino's. `attend` replaces causal attention, as a key-value cache does."""
-        if pieces == 1:
-            return domino.interleave([self._phases(x, rows, mode, attend)])[0]
-        parts = enumerate(jnp.split(x, pieces))
-        phases = [self._phases(part, rows.piece(number, len(part)), mode, attend) for number, part in parts]
-        return jnp.concatenate(domino.interleave(phases))
-
-    def _phases(self, x: jax.Array, rows: Rows, mode: Mode, attend: Attend | None) -> domino.Phases:
-        """The block, with a `yield` on each side of the matmuls. Read `yield y` as `y`."""
-        config, layout = self.config, mode.layout
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        config = self.config
 
         normed = self.attention_norm(x)
-        branch = checkpoint_name((yield layout.to_columns(normed.astype(mode.dtype))), "branch_input")
         with jax.named_scope("attention"):
-            branch = self.attention(branch, rows, mode, attend)
-        branch = self.attention.output.finish((yield branch), layout)
-        branch = _dropout(branch, config.hidden_dropout, Site.ATTENTION_OUTPUT, rows, mode)
+            branch = self.attention(normed, context)
+        branch = context.dropout(branch, config.hidden_dropout, split=False)
         middle = checkpoint_name(_add(normed if config.post_norm_residual else x, branch), "residual")
 
         normed = self.mlp_norm(x if config.parallel_residual else middle)
-        branch = checkpoint_name((yield layout.to_columns(normed.astype(mode.dtype))), "branch_input")
         with jax.named_scope("mlp"):
-            branch = self.mlp(branch, mode)
-        branch = self.mlp.down.finish((yield branch), layout)
-        branch = _dropout(branch, config.hidden_dropout, Site.MLP_OUTPUT, rows, mode)
+            branch = self.mlp(normed, context)
+        branch = context.dropout(branch, config.hidden_dropout, split=False)
         return _add(normed if config.post_norm_residual else middle, branch)
 
 
 class Head(nnx.Module):
+    """The last norm, and the table whose rows the logits are products with, unless that is the embedding's."""
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.norm = Norm(config)
-        shape = (config.vocab_size, config.hidden_size)  # like the embedding that it stands in for
-        self.tokens = None if config.tie_embeddings else normal(shape, config.init_method_std, S(0), rngs)
+        self.tokens = None if config.tie_embeddings else _vocabulary_table(config, rngs)
 
-    def __call__(self, x: jax.Array, tied: jax.Array | None, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        """The two factors of the logits, `features @ table.T`. loss.py multiplies them a chunk at a time."""
-        table = tied if self.tokens is None else self.tokens[...]
-        return self.features(x, mode), jnp.asarray(table, mode.dtype)
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        """The features. In training, loss.py multiplies them by the table a chunk at a time."""
+        return context.layout.to_columns(self.norm(x).astype(context.dtype))
 
-    def features(self, x: jax.Array, mode: Mode) -> jax.Array:
-        return mode.layout.to_columns(self.norm(x).astype(mode.dtype))
+
+class Gpt:
+    """The network, apart from its weights. Training runs these same parts, in the loops of `jaxgpt.parallel`."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        period = list(map(layer_of, config.pattern))
+        self.config, self.kinds = config, list(dict.fromkeys(period))
+        self.pattern = [self.kinds.index(layer) for layer in period] if len(self.kinds) > 1 else [0]
+        """The kind of each layer of one period."""
+        self.layers = [period[number % len(period)] for number in range(config.num_layers)]
+        self.table_owner = "embedding" if config.tie_embeddings else "head"
+
+    @property
+    def embedding(self) -> ModuleDef:
+        return module_def(Embedding, self.config)
+
+    @property
+    def head(self) -> ModuleDef:
+        return module_def(Head, self.config)
+
+    def __call__(
+        self, weights: Tree, tokens: jax.Array, context: Context, caches: list[Any] | None = None
+    ) -> tuple[jax.Array, list[Any]]:
+        """The residual stream after the last layer, and each layer's new cache. `weights["layers"]` is a list."""
+        traced = {layer: jax.jit(layer) for layer in self.kinds}  # once for each kind, not for each layer
+        caches = list(caches or [None] * len(self.layers))
+        x = self.embedding.bind(weights["embedding"])(tokens, context)
+        for number, (layer, own) in enumerate(zip(self.layers, weights["layers"], strict=True)):
+            x, _, caches[number] = traced[layer](own, x, context.replace(cache=caches[number]), number)
+        return x, caches
+
+    def logits(self, weights: Tree, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:
+        """This device's logits, and the token ids that they stand for."""
+        features = self.head.bind(weights["head"])(x, context)
+        return split_logits(
+            features, weights[self.table_owner]["tokens"], self.config.vocab_size, context.layout.tensor
+        )
+
+    @functools.cached_property
+    def declarations(self) -> Tree:
+        """Of the logical parameters, as checkpoints hold them: each kind's layers in one stack, and no padding."""
+        stacks = {stack_name(kind): layer.declarations for kind, layer in enumerate(self.kinds)}
+        return nest(named_leaves({"embedding": self.embedding.declarations, **stacks, "head": self.head.declarations}))
+
+    def logical_shapes(self) -> Tree:
+        stacks = {stack_name(kind): (self.layers.count(layer),) for kind, layer in enumerate(self.kinds)}
+        return jax.tree.map_with_path(
+            lambda path, declared: jax.ShapeDtypeStruct(stacks.get(path[0].key, ()) + declared.shape, jnp.float32),
+            self.declarations,
+        )
+
+
+def stack_name(kind: int) -> str:
+    return f"layers_{kind}" if kind else "layers"
+
+
+def _vocabulary_table(config: ModelConfig, rngs: nnx.Rngs) -> nnx.Param:
+    if not config.vocab_size:
+        raise ValueError("model.vocab_size must be resolved from the tokenizer before the model is built.")
+    table = normal((config.vocab_size, config.hidden_size), config.init_method_std, rngs)
+    return parameter(table, "embedding", S(0), units=0)  # it is padded to split evenly
 
 
 def _add(residual: jax.Array, branch: jax.Array) -> jax.Array:
     """With the tokens on one axis, cuBLASLt adds it as it multiplies, and needs no copy of it to overwrite."""
     return (flat(residual) + flat(branch)).reshape(residual.shape)
-
-
-@jax.named_scope("rotary")
-def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """RoPE: channel j turns with channel j + half. Channels past those are left alone."""
-    half, cos, sin = cos.shape[-1], cos[:, :, None], sin[:, :, None]
-    first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
-
-
-def _dropout(x: jax.Array, rate: float, site: Site, rows: Rows, mode: Mode) -> jax.Array:
-    if rows.keys is None or not rate:
-        return x
-    _, length, hidden = x.shape
-    positions = mode.layout.first_position(length) + jnp.arange(length)
-    return drop(x, rate, fold(rows.keys[:, None, None], site, positions[:, None], jnp.arange(hidden)))

@@ -1,9 +1,10 @@
-"""Linears, norms and activations. A parameter declares its placement on the tensor axis as `sbp`.
+"""Parameters, linears, norms and activations.
 
 Weights are (in, out). Tokens share one axis wherever a matmul is near: XLA then folds biases, GELU and residuals into
 cuBLASLt's calls, and transposes nothing.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -14,20 +15,48 @@ from flax import nnx
 from jax import lax
 
 from jaxgpt.config import ModelConfig
+from jaxgpt.errors import UserError
 from jaxgpt.kernels.matmul import matmuls
-from jaxgpt.model.context import Mode
+from jaxgpt.model.context import Context, memory_passes
 from jaxgpt.model.sections import Sections, split_sections
-from jaxgpt.parallel.mesh import Layout
-from jaxgpt.parallel.sbp import B, Placement, S, Sbp
+from jaxgpt.parallel.declaration import ROLES, Declaration
+from jaxgpt.parallel.sbp import B, P, Placement, S, Sbp, Split
 
 
-def normal(shape: tuple[int, ...], deviation: float, tensor: Sbp, rngs: nnx.Rngs, sections: Sections = ()) -> nnx.Param:
-    values = deviation * jax.random.normal(rngs.params(), shape)
-    return nnx.Param(values, sbp=Placement(tensor=tensor), sections=sections)
+def parameter(
+    value: jax.Array,
+    role: str,
+    placement: Sbp = B,
+    *,
+    gradient: Sbp = B,
+    fp32: bool | None = None,
+    units: int | None = None,
+) -> nnx.Param:
+    """A parameter that says what it is. `Declaration` has the meanings; the placements are on the tensor axis."""
+    shape = jnp.shape(value)
+    if role not in ROLES:
+        raise UserError(f"A parameter's role must be one of {', '.join(ROLES)}, not {role!r}.")
+    if isinstance(placement, Split) and -len(shape) <= placement.dimension < len(shape) and gradient == B:
+        placement, size = S(placement.dimension % len(shape)), shape[placement.dimension]
+        if (units := size if units is None else units) and size % units:
+            raise UserError(f"units={units} must divide the split dimension of a parameter, which has {size}.")
+    elif placement != B or gradient not in (B, P) or units:
+        raise UserError(
+            f"A parameter of shape {shape} is B, with a gradient of B or P, or else S of one of its dimensions, with "
+            f"units if need be. This one is {placement}, with gradient={gradient} and units={units}."
+        )
+    fp32 = role in ("gain", "bias") if fp32 is None else fp32
+    declared = Declaration(shape, role, Placement(tensor=placement), Placement(tensor=gradient), fp32, units or 0)
+    return nnx.Param(value, declaration=declared)
 
 
-def filled(size: int, value: float, tensor: Sbp = B, sections: Sections = ()) -> nnx.Param:
-    return nnx.Param(jnp.full(size, value, jnp.float32), sbp=Placement(tensor=tensor), sections=sections)
+def normal(shape: tuple[int, ...], deviation: float, rngs: nnx.Rngs) -> jax.Array:
+    return deviation * jax.random.normal(rngs.params(), shape)
+
+
+def _of_a_linear(value: nnx.Param, sections: Sections = ()) -> nnx.Param:
+    declared = dataclasses.replace(value.declaration, sections=sections, is_linear=True)
+    return nnx.Param(value[...], declaration=declared)
 
 
 def flat(x: jax.Array) -> jax.Array:
@@ -51,49 +80,58 @@ _add_bias.defvjp(lambda y, bias: (_add_bias(y, bias), None), _add_bias_backward)
 
 
 class ColumnLinear(nnx.Module):
-    """B -> S(-1): each device computes some of the outputs. It gives one [tokens, outputs] for each of `sections`."""
+    """From the residual stream to S(-1): each device computes some of the outputs, in whole `units`."""
 
-    def __init__(self, config: ModelConfig, outputs: int, rngs: nnx.Rngs, sections: Sections = ()) -> None:
+    def __init__(
+        self, config: ModelConfig, outputs: int, rngs: nnx.Rngs, *, units: int | None = None, sections: Sections = ()
+    ) -> None:
         self.sections = sections
-        self.weight = normal((config.hidden_size, outputs), config.init_method_std, S(1), rngs, sections)
-        self.bias = filled(outputs, 0, S(0), sections) if config.bias else None
+        weight = normal((config.hidden_size, outputs), config.init_method_std, rngs)
+        self.weight = _of_a_linear(parameter(weight, "matrix", S(1), units=units), sections)
+        bias = _of_a_linear(parameter(jnp.zeros(outputs), "bias", S(0), units=units), sections)
+        self.bias = bias if config.bias else None
 
-    def __call__(self, x: jax.Array, mode: Mode) -> list[jax.Array]:
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        x = context.to_columns(x)
+        return self.multiply(x, context)[0].reshape(*x.shape[:-1], -1)
+
+    def multiply(self, x: jax.Array, context: Context) -> list[jax.Array]:
+        """After `to_columns`. It gives one [tokens, outputs] for each of `sections`."""
         # Training hands the sections over apart. Inference has few tokens, and so splits the outputs instead.
-        ys = matmuls(flat(x), jax.tree.leaves(self.weight), mode.fp8)
+        ys = matmuls(flat(x), jax.tree.leaves(self.weight), context.fp8)
         if self.bias is not None:
             ys = list(map(_add_bias, ys, jax.tree.leaves(self.bias)))
         return list(split_sections(ys[0], self.sections)) if len(ys) < len(self.sections) else ys
 
 
 class RowLinear(nnx.Module):
-    """S(-1) -> P: each device multiplies some of the inputs. `finish` sums the parts and adds the bias."""
+    """From S(-1) to the residual stream: each device multiplies some of the inputs, and the parts are summed."""
 
-    def __init__(self, config: ModelConfig, inputs: int, rngs: nnx.Rngs) -> None:
-        deviation = config.init_method_std / (2 * config.num_layers) ** 0.5
-        self.weight = normal((inputs, config.hidden_size), deviation, S(0), rngs)
-        self.bias = filled(config.hidden_size, 0) if config.bias else None
+    def __init__(self, config: ModelConfig, inputs: int, rngs: nnx.Rngs, *, units: int | None = None) -> None:
+        weight = normal((inputs, config.hidden_size), config.init_method_std / (2 * config.num_layers) ** 0.5, rngs)
+        self.weight = _of_a_linear(parameter(weight, "matrix", S(0), units=units))
+        self.bias = parameter(jnp.zeros(config.hidden_size), "bias") if config.bias else None
 
-    def __call__(self, x: jax.Array, mode: Mode, forward_x: jax.Array | None = None) -> jax.Array:
-        return matmuls(flat(x), [self.weight[...]], mode.fp8, forward_x)[0]
-
-    def finish(self, partial: jax.Array, layout: Layout) -> jax.Array:
-        y = layout.from_rows(partial)
+    def __call__(self, x: jax.Array, context: Context, forward_x: jax.Array | None = None) -> jax.Array:
+        """`x` is [rows, length, inputs], or [tokens, inputs]. `forward_x` is as for `matmuls`."""
+        (partial,) = matmuls(flat(x).astype(context.dtype), [self.weight[...]], context.fp8, forward_x)
+        y = context.from_rows(partial.reshape(-1, context.positions.shape[1], partial.shape[-1]))
         return y if self.bias is None else _add_bias(flat(y), self.bias[...]).reshape(y.shape)
 
 
 class Norm(nnx.Module):
-    """LayerNorm or RMSNorm, computed in fp32."""
+    """The model's norm over the last dimension, computed in fp32. `gradient=P` is for one within a split branch."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
-        self.gain = filled(config.hidden_size, 0 if config.zero_centered_gain else 1)
-        self.bias = filled(config.hidden_size, 0) if config.norm_bias else None
+    def __init__(self, config: ModelConfig, size: int | None = None, *, gradient: Sbp = B) -> None:
+        self.config, size = config, size or config.hidden_size
+        self.gain = parameter(jnp.full(size, 0.0 if config.zero_centered_gain else 1.0), "gain", gradient=gradient)
+        self.bias = parameter(jnp.zeros(size), "bias", gradient=gradient) if config.norm_bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         config, bias = self.config, None if self.bias is None else self.bias[...]
         gain = self.gain[...] + 1 if config.zero_centered_gain else self.gain[...]
-        return _norm(flat(x), gain, bias, config.normalization == "layernorm", config.norm_epsilon).reshape(x.shape)
+        y = _norm(flat(x), gain, bias, config.normalization == "layernorm", config.norm_epsilon)
+        return memory_passes(y, 11).reshape(x.shape)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
@@ -134,8 +172,10 @@ def activate(name: str, up: jax.Array, gate: jax.Array | None = None) -> jax.Arr
     """The MLP's nonlinearity, computed in fp32."""
     wide = up.astype(jnp.float32)
     if gate is not None:
-        return (jax.nn.silu(gate.astype(jnp.float32)) * wide).astype(up.dtype)
-    return (gelu_tanh(wide) if name == "gelu_tanh" else jax.nn.gelu(wide, approximate=False)).astype(up.dtype)
+        y, passes = jax.nn.silu(gate.astype(jnp.float32)) * wide, 9
+    else:
+        y, passes = (gelu_tanh(wide), 4) if name == "gelu_tanh" else (jax.nn.gelu(wide, approximate=False), 6)
+    return memory_passes(y.astype(up.dtype), passes)
 
 
 _GELU_LINEAR = (2 / math.pi) ** 0.5

@@ -4,14 +4,19 @@ The full logits never exist. In training each chunk's gradient is taken while it
 computed twice, and the table's gradient goes straight into its accumulator.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgpt.errors import UserError
 from jaxgpt.parallel import sbp
-from jaxgpt.parallel.sbp import Axes, B, P
+from jaxgpt.parallel.sbp import Axes, B, P, S
+
+TokenLoss = Callable[[jax.Array, jax.Array], jax.Array]
+"""fp32 logits [tokens, vocabulary] and labels [tokens] -> [tokens]"""
 
 LOGITS_PER_CHUNK = 2**28
 _LANES = 128
@@ -68,13 +73,16 @@ def weighted_loss(
     vocab_size: int,
     axes: Axes,
     d_table: jax.Array | None = None,
-) -> tuple[jax.Array, Any]:
-    """The sum over tokens of weight x loss. Put any loss scale in the weights, since fp16 needs it inside.
+    own_loss: TokenLoss | None = None,
+) -> tuple[list[jax.Array], Any]:
+    """The sum over tokens of weight x cross-entropy. Put any loss scale in the weights, since fp16 needs it inside.
 
     Given an fp32 `d_table`, it also returns the features' gradient, and `d_table` with the table's gradient added.
+    With `own_loss` those are its gradients, and its sum follows the first.
     """
     tokens = labels.size
     size = chunk_tokens(tokens, len(table))
+    size += -size % sbp.size(axes) if own_loss else 0
 
     def in_chunks(x: jax.Array) -> jax.Array:
         x = x.reshape(tokens, *x.shape[labels.ndim :])
@@ -85,15 +93,33 @@ def weighted_loss(
         with jax.named_scope("logits"):
             logits, ids = split_logits(features, table, vocab_size, axes)
             losses, normalizer = cross_entropy(logits, labels, axes)
-            loss = (weights * losses).sum()
+            sums = [(weights * losses).sum()]
             if d_table is None:
-                return None, (loss, None)
-            chances = jnp.exp(logits - normalizer[:, None])
-            d_logits = (weights[:, None] * (chances - (ids == labels[:, None]))).astype(table.dtype)
+                return None, (sums, None)
+            if own_loss:
+                own, d_logits = jax.value_and_grad(_own_sum)(logits, labels, weights, own_loss, vocab_size, axes)
+                sums.append(own)
+            else:
+                d_logits = weights[:, None] * (jnp.exp(logits - normalizer[:, None]) - (ids == labels[:, None]))
+            d_logits = d_logits.astype(table.dtype)
         d_table += jnp.einsum("tv,th->vh", d_logits, features, preferred_element_type=jnp.float32)
-        return d_table, (loss, d_logits @ table)
+        return d_table, (sums, d_logits @ table)
 
-    d_table, (losses, d_features) = lax.scan(one_chunk, d_table, jax.tree.map(in_chunks, (features, labels, weights)))
+    d_table, (sums, d_features) = lax.scan(one_chunk, d_table, jax.tree.map(in_chunks, (features, labels, weights)))
+    sums = [each.sum() for each in sums]
     if d_table is None:
-        return losses.sum(), None
-    return losses.sum(), (d_features.reshape(-1, features.shape[-1])[:tokens].reshape(features.shape), d_table)
+        return sums, None
+    return sums, (d_features.reshape(-1, features.shape[-1])[:tokens].reshape(features.shape), d_table)
+
+
+def _own_sum(
+    logits: jax.Array, labels: jax.Array, weights: jax.Array, loss: TokenLoss, vocab_size: int, axes: Axes
+) -> jax.Array:
+    """The devices trade ids for tokens, so that the user's function sees whole rows of logits."""
+    labels, weights = (sbp.convert(x, axes, B, S(0)) for x in (labels, weights))
+    logits = sbp.convert(logits, axes, S(1), S(0))[:, :vocab_size]
+    # A token that does not count may be padding, on which the loss need not be finite.
+    losses = loss(jnp.where(weights[:, None] > 0, logits, lax.stop_gradient(logits)), labels)
+    if jnp.shape(losses) != labels.shape:
+        raise UserError(f"train.loss must give a value for each token, {labels.shape}, not {jnp.shape(losses)}.")
+    return sbp.convert(jnp.where(weights > 0, weights * losses, 0).sum(), axes, P, B)

@@ -2,55 +2,44 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgpt.parallel import sbp
 from jaxgpt.parallel.mesh import dispatched
 from jaxgpt.parallel.sbp import Axes
 from jaxgpt.parallel.zero import ShardedParameter
+from jaxgpt.util.trees import Tree, map_named, named_leaves, nest
 
 
 class LogicalParameter:
     """Joins the stored pieces of one parameter, and cuts them out again.
 
-    `numbers` gives the layer in each row of each piece, or -1 for an empty row. A parameter outside the layers
+    `numbers` gives the logical row of each row of each piece, or -1 for an empty row. A parameter outside the layers
     has one piece.
     """
 
     def __init__(
-        self, shape: tuple[int, ...], pieces: list[ShardedParameter], numbers: list[np.ndarray], mesh: Mesh
+        self, shape: tuple[int, ...], pieces: list[ShardedParameter], numbers: list[np.ndarray], mesh: Any
     ) -> None:
         self._shape, self._pieces, self._mesh = shape, pieces, mesh
         self._numbers = numbers if len(shape) > len(pieces[0].shape) else None
         in_order = self._numbers is None or np.array_equal(numbers[0], np.arange(shape[0]))
-        self._is_stored_as_is = in_order and pieces[0].shape == pieces[0].padded_shape
-        self._axes = _axes_of(pieces[0]) if self._is_stored_as_is else self._spread()
+        self.is_stored_as_is = in_order and pieces[0].shape == pieces[0].padded_shape
+        self._axes = _axes_of(pieces[0]) if self.is_stored_as_is else self._spread()
         self._spec = PartitionSpec(*(axes or None for axes in self._axes))
         self.abstract = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=NamedSharding(mesh, self._spec))
 
     def join(self, arrays: Sequence[jax.Array]) -> jax.Array:
-        return arrays[0] if self._is_stored_as_is else dispatched(self._join(*arrays), self._mesh)
+        return arrays[0] if self.is_stored_as_is else dispatched(self._join(*arrays), self._mesh)
 
-    def cut(self, logical: jax.Array | np.ndarray) -> list[jax.Array]:
-        """Consumes a JAX array."""
-        if logical.shape != self._shape:
-            raise ValueError(f"Expected a parameter of shape {self._shape}, not {logical.shape}.")
-        if isinstance(logical, jax.Array):
-            array = jax.device_put(logical.astype(jnp.float32), self.abstract.sharding)
-        else:
-            array = jax.make_array_from_callback(
-                self._shape, self.abstract.sharding, lambda index: np.array(logical[index], np.float32)
-            )
-        if self._is_stored_as_is:
-            return [array]
-        pieces = jax.block_until_ready(self._cut(array))
-        array.delete()
-        return pieces
+    def cut(self, logical: jax.Array) -> list[jax.Array]:
+        return [logical] if self.is_stored_as_is else self._cut(logical)
 
     def _spread(self) -> list[Axes]:
         """Split the copy over every axis that divides it, but not by layer, so that reordering layers is local."""
@@ -104,6 +93,66 @@ class LogicalParameter:
 
     def _on_devices(self, function: Callable, inputs: object, outputs: object) -> Callable:
         return jax.jit(jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False))
+
+
+class LogicalTree:
+    """A tree of arrays in both forms: as the devices store it, and as nested dictionaries of logical arrays.
+
+    `sources` has, by logical name, each array's parameter and the names of its stored pieces. The rest of `stored`
+    is the same in both.
+    """
+
+    def __init__(self, stored: Tree, sources: Mapping[str, tuple[LogicalParameter, list[str]]]) -> None:
+        self.stored, self.sources, leaves = stored, sources, named_leaves(stored)
+        pieces = {piece for _, names in sources.values() for piece in names}
+        self._shapes = {name: leaf for name, leaf in leaves.items() if name not in pieces}
+        self._shapes |= {name: p.abstract.update(dtype=leaves[names[0]].dtype) for name, (p, names) in sources.items()}
+
+    def abstract(self) -> Tree:
+        return nest(self._shapes)
+
+    def copies(self) -> list[tuple[jax.ShapeDtypeStruct, list[jax.ShapeDtypeStruct]]]:
+        """The logical arrays that `join` has to make, each with its pieces."""
+        leaves = named_leaves(self.stored)
+        copied = {name: names for name, (parameter, names) in self.sources.items() if not parameter.is_stored_as_is}
+        return [(self._shapes[name], [leaves[piece] for piece in names]) for name, names in copied.items()]
+
+    def join(self, stored: Tree) -> Tree:
+        """An array that is already stored in its logical form is returned as it is, with no copy."""
+        leaves = named_leaves(stored)
+        joined = {name: p.join([leaves[piece] for piece in names]) for name, (p, names) in self.sources.items()}
+        return nest({name: joined[name] if name in joined else leaves[name] for name in self._shapes})
+
+    def cut(self, logical: Tree) -> Tree:
+        return self._stored({name: self._cut(name, array) for name, array in named_leaves(logical).items()})
+
+    def load(self, logical: Tree) -> Tree:
+        """Place arrays on the devices, and cut them. Consumes the JAX ones, so that a model is never held twice."""
+        leaves, pieces = named_leaves(logical), {}
+        for name, wanted in self._shapes.items():
+            if leaves[name].shape != wanted.shape:
+                raise ValueError(f"Expected {name} to have the shape {wanted.shape}, not {leaves[name].shape}.")
+            array = put(leaves[name], wanted.sharding)
+            pieces[name] = jax.block_until_ready(self._cut(name, array))
+            if pieces[name][0] is not array:
+                array.delete()
+        return self._stored(pieces)
+
+    def _cut(self, name: str, array: jax.Array) -> list[jax.Array]:
+        return self.sources[name][0].cut(array) if name in self.sources else [array]
+
+    def _stored(self, pieces: Mapping[str, list[jax.Array]]) -> Tree:
+        leaves: dict[str, jax.Array] = {}
+        for name, arrays in pieces.items():
+            leaves |= dict(zip(self.sources[name][1] if name in self.sources else [name], arrays, strict=True))
+        return map_named(lambda name, _: leaves[name], self.stored)
+
+
+def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Of an array on the host, which may be a lazy one, each process reads only its own shards."""
+    if isinstance(array, jax.Array):
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(array.shape, sharding, lambda at: np.array(array[at]))
 
 
 def _axes_of(piece: ShardedParameter) -> list[Axes]:

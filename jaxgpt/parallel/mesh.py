@@ -12,19 +12,22 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxgpt.parallel import sbp
 from jaxgpt.parallel.sbp import Axes, B, P, Placement, S, Sbp
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 
 STAGE = "stage"
+BRANCH_INPUT, BRANCH_OUTPUT = "branch_input", "branch_output"
+"""The names of the values between which a layer computes with no tensor collective."""
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The mesh axes behind `data` and `tensor` for one layer. The default is a single device."""
+    """The mesh axes behind each named axis, for one layer. The default is a single device."""
 
     data: Axes = ()
     tensor: Axes = ()
@@ -35,20 +38,21 @@ class Layout:
         """The residual stream's placement on the tensor axis. On the data axis it is S(0)."""
         return S(1) if self.sequence else B
 
+    @property
+    def axes(self) -> dict[str, Axes]:
+        """By the names that a `Placement` has."""
+        return {"stage": (STAGE,), "data": self.data, "tensor": self.tensor}
+
     def spec(self, placement: Placement, rank: int) -> PartitionSpec:
-        return placement.spec(rank, {"stage": (STAGE,), "data": self.data, "tensor": self.tensor})
+        return placement.spec(rank, self.axes)
 
     def to_columns(self, x: jax.Array) -> jax.Array:
         """From the residual stream to the input of a column-parallel matmul."""
-        return sbp.convert(x, self.tensor, self.residual, B, gradient=P)
+        return checkpoint_name(sbp.convert(x, self.tensor, self.residual, B, gradient=P), BRANCH_INPUT)
 
     def from_rows(self, x: jax.Array) -> jax.Array:
         """From the output of a row-parallel matmul to the residual stream."""
-        return sbp.convert(x, self.tensor, P, self.residual)
-
-    def first_position(self, length: int) -> jax.Array | int:
-        """Where this device's `length` positions of the residual stream start in the sequence."""
-        return sbp.index(self.tensor) * length if self.sequence else 0
+        return sbp.convert(checkpoint_name(x, BRANCH_OUTPUT), self.tensor, P, self.residual)
 
     def move(self, x: jax.Array, target: "Layout") -> jax.Array:
         """Hand the residual stream, or its gradient, to a layer with another layout."""
@@ -56,10 +60,17 @@ class Layout:
 
 
 def build_mesh(strategy: Strategy, devices: Sequence[jax.Device]) -> Mesh:
-    """Adjacent devices share a host, and adjacent tensor groups take the innermost axes."""
     if len(devices) != strategy.devices:
         raise ValueError(f"The strategy is for {strategy.devices} devices, but there are {len(devices)}.")
     avoid_unsafe_cache(devices)
+    # On GPUs, a slice is the devices of one host.
+    ordered = sorted(devices, key=lambda device: (getattr(device, "slice_index", 0), device.process_index, device.id))
+    shape = abstract_mesh(strategy)
+    return Mesh(np.array(ordered).reshape(shape.axis_sizes), shape.axis_names)
+
+
+def abstract_mesh(strategy: Strategy) -> AbstractMesh:
+    """Adjacent devices share a host, and adjacent tensor groups take the innermost axes."""
     degrees = sorted({(layer.strided, layer.tensor) for layer in (*strategy.layers, strategy.vocabulary)})
     innermost_first: list[int] = []
     for degree in [degree for strided, degree in degrees if not strided]:
@@ -67,10 +78,7 @@ def build_mesh(strategy: Strategy, devices: Sequence[jax.Device]) -> Mesh:
     rest = (_prime_factors(strategy.stage_devices) - Counter(innermost_first)).elements()
     outer = sorted(rest, key=lambda prime: not any(strided and degree % prime == 0 for strided, degree in degrees))
     sizes = [*outer, *reversed(innermost_first)]
-    # On GPUs, a slice is the devices of one host.
-    ordered = sorted(devices, key=lambda device: (getattr(device, "slice_index", 0), device.process_index, device.id))
-    names = (STAGE, *(f"axis{number}" for number in range(len(sizes))))
-    return Mesh(np.array(ordered).reshape(strategy.pipeline, *sizes), names)
+    return AbstractMesh((strategy.pipeline, *sizes), (STAGE, *(f"axis{number}" for number in range(len(sizes)))))
 
 
 def avoid_unsafe_cache(devices: Sequence[jax.Device]) -> None:
@@ -79,7 +87,7 @@ def avoid_unsafe_cache(devices: Sequence[jax.Device]) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
 
 
-def layout_of(layer: LayerStrategy, mesh: Mesh) -> Layout:
+def layout_of(layer: LayerStrategy, mesh: Mesh | AbstractMesh) -> Layout:
     axes = [axis for axis in mesh.axis_names if axis != STAGE]
     tensor, left = [], layer.tensor
     for axis in axes if layer.strided else reversed(axes):
@@ -88,6 +96,12 @@ def layout_of(layer: LayerStrategy, mesh: Mesh) -> Layout:
             left //= mesh.shape[axis]
     # In this order the axis that a smaller degree would give back comes last, where one all-to-all can move it.
     return Layout(tuple(axis for axis in axes if axis not in tensor), tuple(tensor), layer.sequence)
+
+
+def plain_layout(layer: LayerStrategy, data: int) -> tuple[Layout, dict[str, int]]:
+    """A layer's layout on a mesh of its own, and that mesh's shape: enough to count and to trace."""
+    layout = Layout(("data",) * (data > 1), ("tensor",) * (layer.tensor > 1), layer.sequence)
+    return layout, {"data": data, "tensor": layer.tensor}
 
 
 def _prime_factors(number: int) -> Counter[int]:

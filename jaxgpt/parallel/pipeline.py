@@ -1,6 +1,5 @@
 """Run a step's micro-batches through the layers: one after another, or down a pipeline by its timetable."""
 
-from collections.abc import Mapping
 from typing import Protocol
 
 import jax
@@ -8,98 +7,98 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpt.parallel import sbp
-from jaxgpt.parallel.mesh import STAGE, Layout
-from jaxgpt.parallel.schedules import CHUNK, IDLE, MICRO_BATCH, Timetable
-from jaxgpt.parallel.stack import Index, Stack, Tree, Turn, repeat
+from jaxgpt.parallel.mesh import STAGE
+from jaxgpt.parallel.schedules import IDLE, MICRO_BATCH, Timetable
+from jaxgpt.parallel.split_gradient import Sums, add_sums
+from jaxgpt.parallel.stack import Chunk, Contexts, Index, Stack, repeat
 from jaxgpt.parallel.unrolled import UnrolledStack
+from jaxgpt.util.trees import Tree
 
 Totals = tuple[Tree, list[Tree]]
-"""Gradient accumulators: of the ends, and of each segment of layers."""
+"""Gradient accumulators: of the embedding and head, and of each segment of layers."""
 
 
-class Ends(Protocol):
+class MicroBatches(Protocol):
     """What a model does before its first layer and after its last, for micro-batch `m`."""
 
-    def contexts(self, m: Index) -> Mapping[Layout, Tree]: ...
-    def input(self, m: Index) -> jax.Array: ...
-    def input_backward(self, m: Index, dx: jax.Array, totals: Tree) -> Tree: ...
-    def loss(self, m: Index, x: jax.Array) -> jax.Array: ...
-    def loss_backward(self, m: Index, x: jax.Array, totals: Tree) -> tuple[jax.Array, jax.Array, Tree]: ...
+    def contexts(self, m: Index) -> Contexts: ...
+    def embed(self, m: Index) -> jax.Array: ...
+    def embed_backward(self, m: Index, dx: jax.Array, totals: Tree) -> Tree: ...
+    def loss(self, m: Index, x: jax.Array) -> Sums: ...
+    def loss_backward(self, m: Index, x: jax.Array, totals: Tree) -> tuple[Sums, jax.Array, Tree]: ...
 
 
-def run_in_turn(
-    ends: Ends, stack: Stack | UnrolledStack, count: Index, totals: Totals | None
-) -> tuple[jax.Array, Totals | None]:
-    """This device's share of the loss, and the gradients added to `totals` unless that is None."""
+def accumulate(
+    batches: MicroBatches, stack: Stack | UnrolledStack, count: Index, sums: Sums, totals: Totals | None
+) -> tuple[Sums, Totals | None]:
+    """Add this device's share of the losses to `sums`, and of the gradients to `totals` unless that is None."""
 
     def micro_batch(m: Index, carry: Tree) -> Tree:
-        loss_so_far, totals = carry
-        x, contexts = ends.input(m), ends.contexts(m)
+        sums, totals = carry
+        x, contexts = batches.embed(m), batches.contexts(m)
         if totals is None:
-            return loss_so_far + ends.loss(m, stack.forward(x, contexts, None, Turn())[0]), None
-        x, stash = stack.forward(x, contexts, stack.new_stash(x, contexts), Turn())
-        loss, dx, end_totals = ends.loss_backward(m, x, totals[0])
-        dx, layer_totals = stack.backward(dx, contexts, stash or [], totals[1], Turn())
-        return loss_so_far + loss, (ends.input_backward(m, dx, end_totals), layer_totals)
+            x, _, sums = stack.forward(x, contexts, None, sums, Chunk())
+            return add_sums(sums, batches.loss(m, x)), None
+        x, stash, sums = stack.forward(x, contexts, stack.new_stash(x, contexts), sums, Chunk())
+        losses, dx, outer_totals = batches.loss_backward(m, x, totals[0])
+        dx, layer_totals = stack.backward(dx, contexts, stash or [], totals[1], Chunk())
+        return add_sums(sums, losses), (batches.embed_backward(m, dx, outer_totals), layer_totals)
 
-    return repeat(count, micro_batch, (jnp.float32(0), totals))
+    return repeat(count, micro_batch, (sums, totals))
 
 
-def run_pipelined(
-    ends: Ends, stack: Stack, table: Timetable, count: Index, totals: Totals | None
-) -> tuple[jax.Array, Totals | None]:
+def accumulate_pipelined(
+    batches: MicroBatches, stack: Stack, table: Timetable, count: Index, sums: Sums, totals: Totals | None
+) -> tuple[Sums, Totals | None]:
     """The same over stages. Micro-batches from `count` on are left out."""
-    stage, stages = sbp.index((STAGE,)), sbp.size((STAGE,))
-    last_position = stages * (int(table.forward[..., CHUNK].max()) + 1) - 1
+    stage, stages = sbp.index((STAGE,)), table.stages
     onward = [(source, (source + 1) % stages) for source in range(stages)]
-    if last_position < stages:
+    if table.virtual_stages == 1:
         onward.pop()  # only interleaved chunks go round again
 
-    def read(work: jax.Array) -> tuple[jax.Array, Turn, jax.Array, jax.Array]:
-        """This stage's micro-batch and turn, and whether that is the model's first chunk or its last."""
+    def read(work: jax.Array) -> tuple[jax.Array, Chunk, jax.Array, jax.Array]:
+        """This stage's micro-batch and chunk, and whether that is the model's first chunk or its last."""
         active = (work[stage, MICRO_BATCH] != IDLE) & (work[stage, MICRO_BATCH] < count)
         m, chunk, slot = jnp.maximum(work[stage], 0)
         position = chunk * stages + stage
-        return m, Turn(chunk, slot, active), active & (position == 0), active & (position == last_position)
+        return m, Chunk(chunk, slot, active), active & (position == 0), active & (position == table.depth - 1)
 
     # A collective across stages would deadlock inside a conditional, so each ppermute stays outside them all.
-    def forward(work: jax.Array, x: jax.Array, stash: Tree) -> Tree:
-        m, turn, is_first, is_last = read(work)
-        x = lax.cond(is_first, lambda: ends.input(m), lambda: x)
-        return *stack.forward(x, ends.contexts(m), stash, turn), m, is_last
+    def forward(work: jax.Array, x: jax.Array, stash: Tree, sums: Sums) -> Tree:
+        m, chunk, is_first, is_last = read(work)
+        x = lax.cond(is_first, lambda: batches.embed(m), lambda: x)
+        return *stack.forward(x, batches.contexts(m), stash, sums, chunk), m, is_last
 
     def evaluation_tick(carry: Tree, work: Tree) -> Tree:
-        x, loss = carry
-        y, _, m, is_last = forward(work, x, None)
-        loss += lax.cond(is_last, lambda: ends.loss(m, y), lambda: jnp.float32(0))
-        return (lax.ppermute(y, STAGE, onward), loss), None
+        y, _, sums, m, is_last = forward(work, carry[0], None, carry[1])
+        sums = lax.cond(is_last, lambda: add_sums(sums, batches.loss(m, y)), lambda: sums)
+        return (lax.ppermute(y, STAGE, onward), sums), None
 
     def training_tick(carry: Tree, work: Tree) -> Tree:
-        x, dy, loss_so_far, stash, outputs, (end_totals, layer_totals) = carry
-        y, stash, m, is_last = forward(work[0], x, stash)
+        x, dy, sums, stash, outputs, (outer_totals, layer_totals) = carry
+        y, stash, sums, m, is_last = forward(work[0], x, stash, sums)
         if outputs is not None:
             outputs = lax.dynamic_update_index_in_dim(outputs, y, jnp.where(is_last, m, table.waiting_outputs), 0)
 
-        m, turn, is_first, is_last = read(work[1])
-        loss, dy, end_totals = lax.cond(
-            is_last,
-            lambda totals: ends.loss_backward(m, y if outputs is None else outputs[m], totals),
-            lambda totals: (jnp.float32(0), dy, totals),
-            end_totals,
-        )
-        dx, layer_totals = stack.backward(dy, ends.contexts(m), stash, layer_totals, turn)
-        end_totals = lax.cond(is_first, lambda totals: ends.input_backward(m, dx, totals), lambda t: t, end_totals)
+        def head(totals: Tree) -> Tree:
+            losses, dy, totals = batches.loss_backward(m, y if outputs is None else outputs[m], totals)
+            return add_sums(sums, losses), dy, totals
+
+        m, chunk, is_first, is_last = read(work[1])
+        sums, dy, outer_totals = lax.cond(is_last, head, lambda totals: (sums, dy, totals), outer_totals)
+        dx, layer_totals = stack.backward(dy, batches.contexts(m), stash, layer_totals, chunk)
+        outer_totals = lax.cond(is_first, lambda t: batches.embed_backward(m, dx, t), lambda t: t, outer_totals)
         x = lax.ppermute(y, STAGE, onward)
         dy = lax.ppermute(dx, STAGE, [(target, source) for source, target in onward])
-        return (x, dy, loss_so_far + loss, stash, outputs, (end_totals, layer_totals)), None
+        return (x, dy, sums, stash, outputs, (outer_totals, layer_totals)), None
 
-    x = jnp.zeros_like(jax.eval_shape(lambda: ends.input(0)))
+    x = jnp.zeros_like(jax.eval_shape(lambda: batches.embed(0)))
     if totals is None:
-        (_, loss), _ = lax.scan(evaluation_tick, (x, jnp.float32(0)), table.forward)
-        return loss, None
-    stash = stack.new_stash(x, ends.contexts(0), table.slots)
+        (_, sums), _ = lax.scan(evaluation_tick, (x, sums), table.forward[: table.forward_ticks])
+        return sums, None
+    stash = stack.new_stash(x, batches.contexts(0), table.slots)
     # The spare place takes what the other chunks put out.
     outputs = lax.empty((table.waiting_outputs + 1, *x.shape), x.dtype) if table.waiting_outputs else None
-    start = (x, x, jnp.float32(0), stash, outputs, totals)
-    (_, _, loss, _, _, totals), _ = lax.scan(training_tick, start, (table.forward, table.backward))
-    return loss, totals
+    start = (x, x, sums, stash, outputs, totals)
+    (_, _, sums, _, _, totals), _ = lax.scan(training_tick, start, (table.forward, table.backward))
+    return sums, totals

@@ -55,12 +55,11 @@ class Placement:
     tensor: Sbp = B
 
     def __str__(self) -> str:
-        return f"stage {self.stage}, data {self.data}, tensor {self.tensor}"
+        return ", ".join(f"{name} {sbp}" for name, sbp in vars(self).items())
 
     def spec(self, rank: int, mesh_axes: Mapping[str, Axes]) -> PartitionSpec:
         dimensions: list[Axes] = [()] * rank
-        for name in ("stage", "tensor", "data"):
-            sbp = getattr(self, name)
+        for name, sbp in vars(self).items():
             if sbp == P:
                 raise ValueError(f"A global array can't be partial ({self}): reduce it first.")
             if isinstance(sbp, Split):

@@ -4,7 +4,10 @@ All stages run one program in lock step. In each tick a stage may run one chunk 
 backward. Its output moves to the next stage and its gradient to the one before, to be used in the very next tick.
 """
 
+import abc
+import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,14 +16,50 @@ MICRO_BATCH, CHUNK, SLOT = range(3)
 
 
 @dataclass(frozen=True)
-class Timetable:
-    forward: np.ndarray
-    """[tick, stage, (micro-batch, the stage's virtual chunk, stash slot)], with IDLE for no work."""
-    backward: np.ndarray
-    slots: int
-    """The most chunks of activations that a stage holds at once."""
-    waiting_outputs: int
-    """How many outputs of the last layer wait for the head. 0 when it runs in the same tick."""
+class Timetable(abc.ABC):
+    """A schedule for one shape of pipeline. Its counts are cheap: the tables are made only when they are read."""
+
+    stages: int
+    micro_batches: int
+    virtual_stages: int = 1
+
+    @property
+    @abc.abstractmethod
+    def first_backward(self) -> int:
+        """The tick in which the first micro-batch turns back. It is all that tells one schedule from another."""
+
+    @property
+    def depth(self) -> int:
+        return self.stages * self.virtual_stages
+
+    @property
+    def forward_ticks(self) -> int:
+        """The ticks in which some stage runs forward. They come first, and as many run backward."""
+        return self._entry(self.micro_batches - 1) + self.depth
+
+    @property
+    def ticks(self) -> int:
+        return self.first_backward + self.forward_ticks
+
+    @functools.cached_property
+    def slots(self) -> int:
+        """The most chunks of activations that a stage holds at once. The first stage holds each for longest."""
+        starts, ends = (np.sort(ticks, axis=None) for ticks in self._ticks(np.zeros(1, int)))
+        return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts)).max())
+
+    @property
+    def waiting_outputs(self) -> int:
+        """How many outputs of the last layer wait for the head. 0 when it runs in the same tick."""
+        return self.micro_batches if self.first_backward >= self.depth else 0
+
+    @property
+    def forward(self) -> np.ndarray:
+        """[tick, stage, (micro-batch, the stage's virtual chunk, stash slot)], with IDLE for no work."""
+        return self._tables[0]
+
+    @property
+    def backward(self) -> np.ndarray:
+        return self._tables[1]
 
     def duration(self, forward_cost: float = 1.0, backward_cost: float = 2.0) -> float:
         """Each tick lasts as long as its busiest stage."""
@@ -30,36 +69,57 @@ class Timetable:
         busy = self._work(forward_cost, backward_cost).sum(axis=0).mean()
         return float(1 - busy / self.duration(forward_cost, backward_cost))
 
+    def ideal_idle_share(self) -> float:
+        """The bubble of Megatron's schedules, which run free of lock step."""
+        return (self.stages - 1) / (self.micro_batches * self.virtual_stages + self.stages - 1)
+
     def _work(self, forward_cost: float, backward_cost: float) -> np.ndarray:
-        forward, backward = (table[..., MICRO_BATCH] != IDLE for table in (self.forward, self.backward))
+        forward, backward = self._tables[..., MICRO_BATCH] != IDLE
         return forward_cost * forward + backward_cost * backward
 
+    def _entry(self, micro_batch: Any) -> Any:
+        """Micro-batches enter in groups of `stages`, and a group circles the stages once for each virtual chunk."""
+        return micro_batch // self.stages * self.depth + micro_batch % self.stages
 
+    def _ticks(self, stages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of the forward and the backward pass, by [micro-batch, chunk, stage]."""
+        entry = self._entry(np.arange(self.micro_batches))[:, None, None]
+        position = np.arange(self.virtual_stages)[:, None] * self.stages + stages
+        return entry + position, self.first_backward + entry + (self.depth - 1 - position)
+
+    @functools.cached_property
+    def _tables(self) -> np.ndarray:
+        micro_batch, chunk, stage = np.indices((self.micro_batches, self.virtual_stages, self.stages))
+        passes = self._ticks(np.arange(self.stages))
+        work = np.stack([micro_batch, chunk, _stash_slots(*passes)], axis=-1)
+        tables = np.full((2, self.ticks, self.stages, 3), IDLE, np.int32)
+        for table, ticks in zip(tables, passes, strict=True):
+            table[ticks, stage] = work
+        return tables
+
+
+class OneForwardOneBackward(Timetable):
+    """1F1B: a micro-batch turns back as soon as it reaches the head."""
+
+    @property
+    def first_backward(self) -> int:
+        return self.depth - 1
+
+
+class GPipe(Timetable):
+    """Every forward pass comes before the first backward pass."""
+
+    @property
+    def first_backward(self) -> int:
+        return self.forward_ticks - 1
+
+
+SCHEDULES = {"1f1b": OneForwardOneBackward, "gpipe": GPipe}
+
+
+@functools.lru_cache(4096)  # a search asks for each many times
 def timetable(schedule: str, stages: int, micro_batches: int, virtual_stages: int = 1) -> Timetable:
-    """The table of `gpipe`, `1f1b`, or `forward` for evaluation."""
-    micro_batch, chunk, stage = np.indices((micro_batches, virtual_stages, stages))
-    depth = stages * virtual_stages
-    # Micro-batches enter in groups of `stages`, and a group circles the stages once for each virtual chunk.
-    entry = micro_batch // stages * depth + micro_batch % stages
-    position = chunk * stages + stage
-    forward_tick = entry + position
-    first_backward = {"1f1b": depth - 1, "gpipe": forward_tick.max(), "forward": 0}[schedule]
-    backward_tick = first_backward + entry + (depth - 1 - position)
-
-    trains = schedule != "forward"
-    slot = _stash_slots(forward_tick, backward_tick) if trains else np.zeros_like(stage)
-    work = np.stack([micro_batch, chunk, slot], axis=-1)
-    ticks = (backward_tick if trains else forward_tick).max() + 1
-    forward, backward = np.full((2, ticks, stages, 3), IDLE, np.int32)
-    forward[forward_tick, stage] = work
-    if trains:
-        backward[backward_tick, stage] = work
-    return Timetable(forward, backward, int(slot.max()) + 1, micro_batches if first_backward >= depth else 0)
-
-
-def ideal_idle_share(stages: int, micro_batches: int, virtual_stages: int = 1) -> float:
-    """The bubble of Megatron's schedules, which run free of lock step."""
-    return (stages - 1) / (micro_batches * virtual_stages + stages - 1)
+    return SCHEDULES[schedule](stages, micro_batches, virtual_stages)
 
 
 def _stash_slots(forward_tick: np.ndarray, backward_tick: np.ndarray) -> np.ndarray:

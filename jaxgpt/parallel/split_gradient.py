@@ -6,8 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-Layer = Callable[[Any, jax.Array, Any, jax.Array], jax.Array]
-"""(weights, input, context, layer number) -> output"""
+Sums = dict[str, jax.Array]
+"""Scalars that add up over layers, micro-batches and devices. Each is a term of the loss, unless it has no gradient."""
+LayerFunction = Callable[[Any, jax.Array, Any, jax.Array], tuple[jax.Array, Sums]]
+"""(weights, input, context, layer number) -> (output, sums)"""
+
+
+def add_sums(sums: Sums, more: Sums) -> Sums:
+    return sums | {name: sums[name] + value for name, value in more.items()}
 
 
 class SplitGradient:
@@ -16,14 +22,15 @@ class SplitGradient:
     `whole` is the layer with nothing kept. Each of the three is traced and lowered once, however many layers call it.
     """
 
-    def __init__(self, layer: Layer, fp32_gradients: bool = False) -> None:
+    def __init__(self, layer: LayerFunction, fp32_gradients: bool = False) -> None:
         self._layer, self._fp32_gradients = layer, fp32_gradients
         self.whole, self.forward, self.backward = jax.jit(layer), jax.jit(self._forward), jax.jit(self._backward)
 
-    def _forward(self, weights: Any, x: jax.Array, context: Any, number: jax.Array) -> tuple[jax.Array, list[Any]]:
+    def _forward(self, weights: Any, x: jax.Array, context: Any, number: jax.Array) -> tuple[Any, list[Any]]:
         weights = self._typed_as_gradients(weights)
         output, pullback = jax.vjp(lambda weights, x: self._layer(weights, x, context, number), weights, x)
         residuals, self._structure = jax.tree.flatten(pullback)
+        self._sum_names = list(output[1])
         given = {id(leaf): position for position, leaf in enumerate(jax.tree.leaves((weights, context, number)))}
         self._sources = [given.get(id(residual)) for residual in residuals]
         return output, [residual for residual in residuals if id(residual) not in given]
@@ -31,7 +38,7 @@ class SplitGradient:
     def _backward(self, weights: Any, context: Any, number: jax.Array, kept: list[Any], dy: jax.Array) -> Any:
         given, stashed = jax.tree.leaves((self._typed_as_gradients(weights), context, number)), iter(kept)
         residuals = [next(stashed) if source is None else given[source] for source in self._sources]
-        return jax.tree.unflatten(self._structure, residuals)(dy)
+        return jax.tree.unflatten(self._structure, residuals)((dy, dict.fromkeys(self._sum_names, jnp.float32(1))))
 
     def _typed_as_gradients(self, weights: Any) -> Any:
         """The layer casts them back, and XLA drops both casts."""

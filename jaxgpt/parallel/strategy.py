@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 from jaxgpt.errors import counted
+from jaxgpt.parallel.schedules import Timetable, timetable
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Strategy:
         """The number of each chunk's first layer."""
         return tuple(itertools.accumulate(self.stage_layers[:-1], initial=0))
 
+    @property
+    def timetable(self) -> Timetable:
+        return timetable(self.schedule, self.pipeline, self.micro_batches, self.virtual_stages)
+
     def data_degree(self, layer: LayerStrategy) -> int:
         return self.stage_devices // layer.tensor
 
@@ -89,9 +94,11 @@ class Strategy:
         return "; ".join([*parts, f"batch {self.global_batch_size} as {self.micro_batches} x {rows}"])
 
 
-def even_stage_layers(layers: int, chunks: int) -> tuple[int, ...]:
-    """Spare layers go to the first chunks, since the last one also runs the head."""
-    return tuple(layers // chunks + (chunk < layers % chunks) for chunk in range(chunks))
+def even_stage_layers(layers: int, chunks: int, period: int = 1) -> tuple[int, ...]:
+    """In whole periods of a pattern. Spare ones go to the first chunks, since the last also runs the head."""
+    periods = -(-layers // period)
+    counts = [period * (periods // chunks + (chunk < periods % chunks)) for chunk in range(chunks - 1)]
+    return (*counts, layers - sum(counts))
 
 
 def domino_pieces(domino: int, tensor: int) -> int:

@@ -4,60 +4,49 @@ XLA could move such work anywhere. Barriers hold it to the order of stack.py's l
 gathers a layer's weights during the layer before, and ZeRO-2 and 3 reduce its gradients during the layer after.
 """
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxgpt.parallel.mesh import Layout
-from jaxgpt.parallel.split_gradient import Layer, SplitGradient
-from jaxgpt.parallel.stack import Segment, Tree, Turn
-from jaxgpt.parallel.zero import ShardedParameter
+from jaxgpt.parallel.split_gradient import Sums, add_sums
+from jaxgpt.parallel.stack import Chunk, Contexts, StackedLayers
+from jaxgpt.util.trees import Tree
 
 
 class UnrolledStack:
-    """A `Stack` whose segments have one layer each."""
+    """A `Stack` whose segments have one layer each, and stand in order."""
 
-    def __init__(
-        self,
-        segments: Sequence[Segment],
-        layers: Sequence[Layer],
-        shardings: Sequence[Tree],
-        weights: Sequence[Tree],
-        boundary: Layout,
-    ) -> None:
-        self.segments, self.shardings, self.boundary = segments, shardings, boundary
-        self.weights = jax.tree.map(lambda stack: stack[0], list(weights))
-        # cuBLASLt adds an fp32 gradient to its accumulator as it multiplies.
-        self.halves = list(map(functools.cache(functools.partial(SplitGradient, fp32_gradients=True)), layers))
+    def __init__(self, layers: Sequence[StackedLayers], boundary: Layout) -> None:
+        self.layers, self.boundary = layers, boundary
 
-    def new_stash(self, x: jax.Array, contexts: Mapping[Layout, Tree]) -> list[Tree]:
-        return [None] * len(self.segments)
+    def new_stash(self, x: jax.Array, contexts: Contexts) -> list[Tree]:
+        return [None] * len(self.layers)
 
     def forward(
-        self, x: jax.Array, contexts: Mapping[Layout, Tree], stash: list[Tree] | None, turn: Turn
-    ) -> tuple[jax.Array, list[Tree] | None]:
+        self, x: jax.Array, contexts: Contexts, stash: list[Tree] | None, sums: Sums, chunk: Chunk
+    ) -> tuple[jax.Array, list[Tree] | None, Sums]:
         layout, filled = self.boundary, []
         early, x = self._gather(0, after=x)
-        for number, (segment, halves) in enumerate(zip(self.segments, self.halves, strict=True)):
+        for number, (segment, halves, _, _) in enumerate(self.layers):
             with jax.named_scope(segment.name):
                 x = layout.move(x, segment.layout)
             early, (weights, x) = self._gather(number + 1, after=(early, x))
             with jax.named_scope(segment.name):
                 arguments = weights, x, contexts[segment.layout], jnp.int32(number)
-                x, kept = (halves.whole(*arguments), None) if stash is None else halves.forward(*arguments)
-            layout = segment.layout
+                (x, more), kept = (halves.whole(*arguments), None) if stash is None else halves.forward(*arguments)
+            layout, sums = segment.layout, add_sums(sums, more)
             filled.append(kept)
-        return layout.move(x, self.boundary), stash and filled
+        return layout.move(x, self.boundary), stash and filled, sums
 
     def backward(
-        self, dx: jax.Array, contexts: Mapping[Layout, Tree], stash: list[Tree], totals: list[Tree], turn: Turn
+        self, dx: jax.Array, contexts: Contexts, stash: list[Tree], totals: list[Tree], chunk: Chunk
     ) -> tuple[jax.Array, list[Tree]]:
         layout, totals, late = self.boundary, list(totals), None
-        early, dx = self._gather(len(self.segments) - 1, after=dx, way="_backward")
-        for number, segment in reversed(list(enumerate(self.segments))):
+        early, dx = self._gather(len(self.layers) - 1, after=dx, way="_backward")
+        for number, (segment, halves, _, _) in reversed(list(enumerate(self.layers))):
             with jax.named_scope(f"{segment.name}_backward"):
                 dx = layout.move(dx, segment.layout)
             # This also keeps XLA from merging recomputed values with the first ones, and keeping those.
@@ -69,24 +58,18 @@ class UnrolledStack:
             if late is not None:
                 totals[number + 1] = self._add(number + 1, totals[number + 1], late)
             with jax.named_scope(f"{segment.name}_backward"):
-                late, dx = self.halves[number].backward(weights, contexts[segment.layout], jnp.int32(number), kept, dx)
+                late, dx = halves.backward(weights, contexts[segment.layout], jnp.int32(number), kept, dx)
             if segment.zero < 2 or number == 0:
                 totals[number], late = self._add(number, totals[number], late), None
             layout = segment.layout
         return layout.move(dx, self.boundary), totals
 
     def _gather(self, number: int, after: Tree, way: str = "") -> tuple[Tree, Tree]:
-        """A layer's weights, once `after` exists, and `after` again."""
-        if not 0 <= number < len(self.segments):
+        if not 0 <= number < len(self.layers):
             return None, after
-        weights = self.weights[number]
-        if self.segments[number].zero == 3:
-            # Or XLA would merge the gathers, hoist them out of the step's loop, and keep them.
-            weights, after = lax.optimization_barrier((weights, after))
-        with jax.named_scope(self.segments[number].name + way):
-            return jax.tree.map(ShardedParameter.for_use, self.shardings[number], weights), after
+        with jax.named_scope(self.layers[number].segment.name + way):
+            return self.layers[number].gather(0, after)
 
     def _add(self, number: int, totals: Tree, gradients: Tree) -> Tree:
-        with jax.named_scope(f"{self.segments[number].name}_backward/accumulate"):
-            gradients = jax.tree.map(ShardedParameter.for_accumulator, self.shardings[number], gradients)
-            return jax.tree.map(lambda total, gradient: (total[0] + gradient)[None], totals, gradients)
+        with jax.named_scope(f"{self.layers[number].segment.name}_backward"):
+            return self.layers[number].add(totals, 0, gradients)

@@ -1,6 +1,6 @@
 """ZeRO, as changes of one parameter's placement on the data axis.
 
-| stage | master weights, Adam | gradient accumulator | weights for compute |
+| stage | weights, optimizer   | gradient accumulator | weights for compute |
 |-------|----------------------|----------------------|---------------------|
 | 0     | B                    | P                    | B                   |
 | 1     | S                    | P                    | B                   |
@@ -10,14 +10,16 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxgpt.parallel import sbp
+from jaxgpt.parallel.declaration import Declaration
 from jaxgpt.parallel.mesh import STAGE, Layout
 from jaxgpt.parallel.sbp import B, P, Placement, S, Sbp, Split
 
@@ -26,21 +28,34 @@ from jaxgpt.parallel.sbp import B, P, Placement, S, Sbp, Split
 class ShardedParameter:
     """How one parameter is held. Dimensions count from the end, so that a stack of layers is placed like one layer."""
 
-    shape: tuple[int, ...]
-    """As the model defines it, for one layer."""
+    declared: Declaration
     padded_shape: tuple[int, ...]
     """With zeros added so that it splits evenly. Their gradient is zero, so they stay zero."""
     master: Placement
     layout: Layout
     zero: int
+    local: int
+    """The values of one layer's master weight that a device holds."""
+    gathered: int
+    """The same, before ZeRO splits them."""
 
     @property
-    def is_matrix(self) -> bool:
-        return len(self.shape) > 1
+    def shape(self) -> tuple[int, ...]:
+        return self.declared.shape
 
     @property
     def spec(self) -> PartitionSpec:
         return self.layout.spec(self.master, len(self.shape) + (self.master.stage != B))
+
+    @property
+    def accumulator_bytes(self) -> int:
+        return 4 * (self.local if self.zero >= 2 else self.gathered)
+
+    def copy_bytes(self, width: int, is_cut: bool) -> int:
+        """Of the matrix that a step computes with, if it casts to `width` bytes, gathers, or cuts it from its stack."""
+        width = 4 if self.declared.fp32 else width
+        is_copy = width < 4 or self.zero in (1, 2) or is_cut or bool(self.declared.sections)
+        return (len(self.shape) > 1 and is_copy) * width * (self.local if self.zero == 3 else self.gathered)
 
     def pad(self, x: jax.Array, by: int = 1) -> jax.Array:
         """`x` must hold the whole of each padded dimension."""
@@ -54,8 +69,8 @@ class ShardedParameter:
     # The rest run inside the step's shard_map, in this order.
 
     def for_step(self, master: jax.Array, dtype: DTypeLike) -> jax.Array:
-        """Matrices travel in the compute precision. Vectors are too small to gain by it."""
-        weight = master.astype(dtype) if self.is_matrix else master
+        """It is cast first, so that it travels in the compute precision."""
+        weight = master if self.declared.fp32 else master.astype(dtype)
         return self._gather(weight) if self.zero < 3 else weight
 
     def for_use(self, weight: jax.Array) -> jax.Array:
@@ -74,11 +89,15 @@ class ShardedParameter:
     def for_optimizer(self, total: jax.Array) -> jax.Array:
         if self.zero < 2:
             total = self._reduce(total)
-        # Under sequence parallelism a replicated parameter has seen only this device's positions.
-        partial_over = self.layout.tensor if self.layout.sequence and self.master.tensor == B else ()
-        if self.master.stage == B and sbp.size((STAGE,)) > 1:
-            partial_over += (STAGE,)
-        return sbp.convert(total, partial_over, P, B)
+        partial = {name for name, declared in vars(self.declared.gradient).items() if declared == P}
+        if self.layout.sequence:  # a replicated parameter has seen only this device's positions
+            partial.add("tensor")
+        if sbp.size((STAGE,)) > 1:  # one that every stage holds is used by only some
+            partial.add("stage")
+        replicated = [
+            axes for name, axes in self.layout.axes.items() if name in partial and getattr(self.master, name) == B
+        ]
+        return sbp.convert(total, sum(replicated, ()), P, B)
 
     def _gather(self, weight: jax.Array) -> jax.Array:
         if not isinstance(split := self.master.data, Split):
@@ -94,26 +113,26 @@ class ShardedParameter:
         return sbp.convert(gradient, self.layout.data, P, self.master.data)
 
 
-def shard(
-    shape: tuple[int, ...], declared: Placement, layout: Layout, zero: int, mesh: Mesh, stacked: bool, tile: int = 1
+def place(
+    declared: Declaration, layout: Layout, zero: int, mesh_shape: Mapping[str, int], stacked: bool, tile: int = 1
 ) -> ShardedParameter:
     """Place a parameter. A tensor-split dimension is padded until each device's share is a multiple of `tile`."""
-    rank, padded = len(shape), list(shape)
+    rank, padded = len(declared.shape), list(declared.shape)
+    ranks, replicas = (math.prod(mesh_shape[axis] for axis in axes) for axes in (layout.tensor, layout.data))
     tensor: Sbp = B
-    if isinstance(declared.tensor, Split):
-        tensor = S(declared.tensor.dimension - rank)
-        padded[tensor.dimension] = _round_up(shape[tensor.dimension], tile * _degree(layout.tensor, mesh))
+    if isinstance(split := declared.placement.tensor, Split):
+        tensor = S(split.dimension - rank)
+        padded[split.dimension] = _round_up(padded[split.dimension], tile * ranks)
     data: Sbp = B
     # Vectors stay whole: they are a thousandth of the model, and each would cost a collective of its own.
     if zero and layout.data and rank > 1:
-        data = next(S(dimension) for dimension in range(-rank, 0) if S(dimension) != tensor)
-        padded[data.dimension] = _round_up(shape[data.dimension], _degree(layout.data, mesh))
-    master = dataclasses.replace(declared, stage=S(0) if stacked else B, data=data, tensor=tensor)
-    return ShardedParameter(shape, tuple(padded), master, layout, zero if data != B else 0)
-
-
-def _degree(axes: sbp.Axes, mesh: Mesh) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes)
+        free = [dimension for dimension in range(-rank, 0) if S(dimension) != tensor]
+        data = S(next((dimension for dimension in free if padded[dimension] >= replicas), free[0]))
+        padded[data.dimension] = _round_up(padded[data.dimension], replicas)
+    master = dataclasses.replace(declared.placement, stage=S(0) if stacked else B, data=data, tensor=tensor)
+    gathered = math.prod(padded) // (1 if tensor == B else ranks)
+    local, zero = (gathered, 0) if data == B else (gathered // replicas, zero)
+    return ShardedParameter(declared, tuple(padded), master, layout, zero, local, gathered)
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from jaxgpt.errors import UserError, counted
 from jaxgpt.explain.saving import saving_bytes
+from jaxgpt.model.counts import tensor_degrees
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.cost.step import Estimate
@@ -35,24 +36,24 @@ class Outcome:
 
 
 def choose_plan(
-    parts: CostModel, space: Space, budget: int, compiled_peak: Callable[[Strategy], int] | None, count: int = 1
+    cost_model: CostModel, space: Space, budget: int, compiled_peak: Callable[[Strategy], int] | None, count: int = 1
 ) -> Outcome:
-    search, share = Search(parts, space), 1.0 if compiled_peak else UNCHECKED_SHARE
+    search, share = Search(cost_model, space), 1.0 if compiled_peak else UNCHECKED_SHARE
     rejected: list[tuple[Estimate, int]] = []
     if not (plans := search.best(share * budget, count)):
         raise UserError(_shortfall(search, budget, share))
     while True:
-        if (saving := saving_bytes(parts.config, plans[0].strategy)) > budget:
+        if (saving := saving_bytes(cost_model.config, plans[0].strategy)) > budget:
             fault = f"saving a checkpoint would copy its state, and needs about {size_text(saving)}"
             if (plain := space.saved_in_place()) != space:
                 logger.info("Passing over %s, since %s.", plans[0].strategy, fault)
                 with contextlib.suppress(UserError):
-                    return choose_plan(parts, plain, budget, compiled_peak, count)
+                    return choose_plan(cost_model, plain, budget, compiled_peak, count)
             raise UserError(
                 f"The best plan's step fits in {size_text(budget)}, but {fault}. No plan with less to copy fits. "
                 "Allow that much memory, or more devices."
             )
-        plans = [plan for plan in plans if saving_bytes(parts.config, plan.strategy) <= budget]
+        plans = [plan for plan in plans if saving_bytes(cost_model.config, plan.strategy) <= budget]
         if compiled_peak is None:
             return Outcome(plans, budget, None, [])
         logger.info("Compiling the step, which can take a minute, for %s.", plans[0].strategy)
@@ -69,25 +70,29 @@ def choose_plan(
         plans = search.best(limit + 1, count)
 
 
-def recommended_least_batch(parts: CostModel, space: Space, budget: int, most: int) -> int:
+def recommended_least_batch(cost_model: CostModel, space: Space, budget: int, most: int) -> int:
     """The largest batch that fits as one micro-batch with no recomputation. A smaller one leaves memory unused."""
     plain = dataclasses.replace(space, micro_batches=(1,), recompute=("none",), pipeline=(1,), stage_layers=None)
-    batch = parts.hardware.devices
-    while 2 * batch <= most and Search(parts, dataclasses.replace(plain, batches=(2 * batch,))).least_bytes() <= budget:
+    batch = cost_model.hardware.devices
+    while (
+        2 * batch <= most
+        and Search(cost_model, dataclasses.replace(plain, batches=(2 * batch,))).least_bytes() <= budget
+    ):
         batch *= 2
     return min(batch, most)
 
 
 def _shortfall(search: Search, budget: int, share: float) -> str:
     """`share` is how much of a budget the cost model's figure may take."""
-    parts, space, devices = search.parts, search.space, search.parts.hardware.devices
+    cost_model, space, devices = search.cost_model, search.space, search.cost_model.hardware.devices
     these = counted(devices, "device")
     if math.isinf(least := search.least_bytes()):
-        model, batches = parts.config.model, ", ".join(map(str, space.batches[:4]))
+        model, batches = cost_model.config.model, ", ".join(map(str, space.batches[:4]))
+        degrees = ", ".join(map(str, tensor_degrees(model, devices)))
         return (
             f"No strategy that the flags allow can run this model on {these}. The pipeline degree must divide the "
             f"devices, and leave each stage one of the {model.num_layers} layers. The tensor degree must divide a "
-            f"stage's devices, the {model.num_query_groups} key-value heads and the MLP width. The data degree x the "
+            f"stage's devices, and be one of {degrees}. The data degree x the "
             f"micro-batch size must divide the global batch ({batches}). Allow more, or change the batch."
         )
     step = 10 ** (math.floor(math.log10(least / share / GIB)) - 2)
@@ -96,10 +101,10 @@ def _shortfall(search: Search, budget: int, share: float) -> str:
         f"No plan fits in {size_text(budget)} on {'each of ' * (devices > 1)}{these}. The smallest needs {enough:g} GiB"
     )
     for _ in range(_MOST_DOUBLINGS):
-        parts = CostModel(parts.config, parts.hardware.doubled(), parts.measurements)
-        if Search(parts, space).least_bytes() <= share * budget:
-            more = parts.hardware
+        cost_model = CostModel(cost_model.config, cost_model.hardware.doubled(), cost_model.measurements)
+        more = cost_model.hardware
+        if Search(cost_model, space).least_bytes() <= share * budget:
             return (
                 f"{message}; with this budget, {more.devices} devices ({more.hosts}x{more.devices_per_host}) would do."
             )
-    return f"{message}, and even {parts.hardware.devices} devices would not do. Allow more strategies, or more memory."
+    return f"{message}, and even {more.devices} devices would not do. Allow more strategies, or more memory."

@@ -12,32 +12,32 @@ from jaxgpt.plan.planner import UNCHECKED_SHARE, Outcome
 from jaxgpt.util.text import GIB, columns, size_text
 
 
-def summarise(outcome: Outcome, parts: CostModel, time_factor: float) -> dict[str, Any]:
+def summarise(outcome: Outcome, cost_model: CostModel, time_factor: float) -> dict[str, Any]:
     """The chosen plan's figures stand at the top level, and again as the first of `plans`."""
-    plans = [_describe(plan, parts, time_factor) for plan in outcome.plans]
+    plans = [_describe(plan, cost_model, time_factor) for plan in outcome.plans]
     return {
         **plans[0],
         "compiled_peak_bytes": outcome.compiled_peak_bytes,
         "budget_bytes": outcome.budget,
-        "parameters": parameter_count(parts.config.model),
-        "device": parts.hardware.device,
-        "devices": parts.hardware.devices,
-        "hardware_source": parts.hardware.source,
-        "model_measurements": len(parts.measurements),
-        "attention": parts.attention.kernel.name,
-        "not_modelled": parts.left_out(),
+        "parameters": parameter_count(cost_model.config.model),
+        "device": cost_model.hardware.device,
+        "devices": cost_model.hardware.devices,
+        "hardware_source": cost_model.hardware.source,
+        "model_measurements": len(cost_model.measurements),
+        "attention": cost_model.attention.kernel.name,
+        "not_modelled": cost_model.left_out(),
         "plans": plans,
         "rejected": [
-            _describe(plan, parts, time_factor) | {"compiled_peak_bytes": peak} for plan, peak in outcome.rejected
+            _describe(plan, cost_model, time_factor) | {"compiled_peak_bytes": peak} for plan, peak in outcome.rejected
         ],
     }
 
 
-def _describe(plan: Estimate, parts: CostModel, time_factor: float) -> dict[str, Any]:
-    model, train, strategy = parts.config.model, parts.config.train, plan.strategy
+def _describe(plan: Estimate, cost_model: CostModel, time_factor: float) -> dict[str, Any]:
+    model, train, strategy = cost_model.config.model, cost_model.config.train, plan.strategy
     seconds = time_factor * plan.step_seconds
     samples_per_second = strategy.global_batch_size / seconds
-    peak = peak_flops(parts.hardware.device, train.precision)
+    peak = peak_flops(cost_model.hardware.device, train.precision)
     flops = samples_per_second * model.seq_length * flops_per_token(model)
     # The run is as many samples whichever batch the plan has. Epochs would need the data.
     samples = train.samples or (train.iters and train.iters * train.global_batch_size)
@@ -45,7 +45,7 @@ def _describe(plan: Estimate, parts: CostModel, time_factor: float) -> dict[str,
         "description": str(strategy),
         "predicted_step_seconds": seconds,
         "predicted_peak_bytes": plan.peak_bytes,
-        "saving_bytes": saving_bytes(parts.config, strategy),
+        "saving_bytes": saving_bytes(cost_model.config, strategy),
         "tokens_per_second": samples_per_second * model.seq_length,
         "mfu": peak and flops / (peak * strategy.devices),
         "days": samples and samples / samples_per_second / 86400,

@@ -21,10 +21,11 @@ from jaxgpt.config import Config
 from jaxgpt.data.run_data import RunData
 from jaxgpt.data.samples import Samples
 from jaxgpt.errors import UserError
+from jaxgpt.run.callbacks import Callbacks
 from jaxgpt.run.divergence import Divergence
 from jaxgpt.run.prefetch import evaluation_batches, training_batches
 from jaxgpt.run.signals import StopRequests
-from jaxgpt.telemetry.metrics import Metrics
+from jaxgpt.telemetry.metrics import Metrics, from_step
 from jaxgpt.telemetry.stopwatch import Stopwatch, Tracer
 from jaxgpt.train.batch import Batch
 from jaxgpt.train.progress import Progress, RemainingSteps
@@ -47,6 +48,7 @@ class TrainingLoop:
     watchdog: Watchdog
     stopwatch: Stopwatch
     tracer: Tracer
+    callbacks: Callbacks
 
     def __post_init__(self) -> None:
         self._divergence = Divergence(self.config)
@@ -138,6 +140,7 @@ class TrainingLoop:
         progress.skipped_steps += values["skipped"]
         self._divergence.observe(values, self.remaining.positions(trained))
         self.metrics.step(progress, size, values, force=self._divergence.hopeless)
+        self.callbacks.call("on_step", progress.step, from_step(values))
         if self.checkpoints:
             self.checkpoints.check()
         if self._divergence.hopeless:
@@ -189,6 +192,7 @@ class TrainingLoop:
                 losses["test_loss"] = _mean(*self._loss_sum(state, self.data.test, self.remaining.evaluation_spans()))
         if losses and not self.stop.reason(step):
             self.metrics.evaluation(step, losses)
+            self.callbacks.call("on_evaluation", step, losses)
 
     def _loss_sum(self, state: TrainState, samples: Samples, spans: list[tuple[int, int]]) -> tuple[float, float]:
         results: list[tuple[jax.Array, jax.Array]] = []

@@ -1,6 +1,7 @@
 """What a job says before its first step and after its last."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,7 @@ def introduce(
         logger.info("Resuming from step %d (%s).", start.checkpoint.step, start.checkpoint.path)
         resume.log_changes(config, start.checkpoint)
         if not start.with_optimizer:
-            logger.warning("checkpoint.load_optimizer=False: Adam's moments and the schedule start afresh.")
+            logger.warning("checkpoint.load_optimizer=False: the optimizer's state and the schedule start afresh.")
     elif start.weights:
         logger.info("Starting from the weights, architecture and tokenizer of %s.", config.checkpoint.init_from)
         if "optimizer.lr" not in config.chosen:
@@ -93,8 +94,23 @@ def introduce(
         logger.info("This is a new run, in %s.", workdir)
     for note in remaining.notes():
         logger.info(note)
-    for sentence in config.idle_settings():
+    for sentence in [*config.idle_settings(), *_extension_notes(config, strategy, trainer)]:
         logger.warning(sentence)
+
+
+def _extension_notes(config: Config, strategy: Strategy, trainer: Trainer) -> Iterator[str]:
+    """Settings that an extension's layers gain little from."""
+    is_split, by_sequence = any(s.tensor > 1 for s in strategy.layers), any(s.sequence for s in strategy.layers)
+    for layer in (layer for layer in trainer.storage.gpt.kinds if layer.extensions):
+        name, declared = " and ".join(layer.extensions), jax.tree.leaves(layer.declarations)
+        if is_split and not any(each.units for each in declared):
+            yield f"{name} splits no parameter, so every device of a tensor group holds all of it."
+        elif is_split:
+            yield f"Only --check-loss can tell whether the declarations of {name} are right. Run it on this layout."
+        if by_sequence and not layer.per_token:
+            yield f"{name} is not per_token, so parallel.sequence splits the residual stream only between its layers."
+        if config.train.fp8 and not any(each.is_linear for each in declared):
+            yield f"train.fp8 has no effect on {name}, which has no ColumnLinear or RowLinear."
 
 
 def conclude(loop: TrainingLoop, first_step: int, workdir: Path | None, early: str | None) -> None:

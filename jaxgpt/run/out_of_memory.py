@@ -42,7 +42,7 @@ def _remedies(config: Config, strategy: Strategy) -> list[str]:
         f"--config.train.micro_batch_size={smaller * multiple // replicas} (the results stay the same)": smaller > 0,
         f"--config.parallel.zero={1 if layer.zero == 0 else 3}": replicas > 1 and layer.zero < 3,
         "--config.parallel.sequence=true": layer.tensor > 1 and not layer.sequence,
-        "--config.parallel.schedule=1f1b": strategy.pipeline > 1 and strategy.schedule == "gpipe",
+        "--config.parallel.schedule=1f1b": strategy.pipeline > 1 and strategy.timetable.waiting_outputs > 0,
         "--config.train.precision=bf16": config.train.precision == "fp32",
         "--config.parallel.recompute=full": any(layer.recompute != "full" for layer in strategy.layers),
         "a higher parallel.tensor or parallel.pipeline": replicas > 1,

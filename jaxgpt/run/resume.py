@@ -16,42 +16,16 @@ from jaxgpt.train.progress import RemainingSteps
 logger = logging.getLogger(__name__)
 
 DROPOUT = ("model.hidden_dropout", "model.attention_dropout")
-# Model keys that say how to train, not what the weights mean.
-_NOT_ARCHITECTURE = (
-    "model.seq_length",
-    *DROPOUT,
-    "model.init_method_std",
-    "model.fp32_residual",
-    "model.make_vocab_size_divisible_by",
-)
-ARCHITECTURE = tuple(key for key in SETTINGS if key.startswith("model.") and key not in _NOT_ARCHITECTURE)
 # With RoPE no weight depends on these, and changing them is how a context is lengthened.
 ROPE_CONTEXT = ("model.max_position_embeddings", "model.rotary_base", "model.rotary_interpolation_factor")
-_SCHEDULER = tuple(
-    key for key in SETTINGS if key.startswith("optimizer.") and any(part in key for part in ("lr", "warmup", "decay"))
-)
-_LOSS_SCALE = ("train.precision", "optimizer.loss_scale", "optimizer.initial_loss_scale", "optimizer.min_loss_scale")
-# Allowed to change, and worth a line because the loss curve will show it.
-_NOTED = (
-    *DROPOUT,
-    *_LOSS_SCALE,
-    "train.fp8",
-    "train.fp8_format",
-    "model.max_position_embeddings",
-    "train.global_batch_size",
-    "train.rampup_batch_size",
-    "optimizer.beta1",
-    "optimizer.beta2",
-    "optimizer.eps",
-    "optimizer.clip_grad",
-    "data.eod_mask_loss",
-    "data.reset_attention_mask",
-    "data.reset_position_ids",
-)
+
+
+def _keys(*rules: str | None) -> list[str]:
+    return [key for key, setting in SETTINGS.items() if setting.resume in rules]
 
 
 def architecture(model: ModelConfig) -> dict[str, Any]:
-    return {key: getattr(model, key.removeprefix("model.")) for key in ARCHITECTURE}
+    return {key: getattr(model, key.removeprefix("model.")) for key in _keys(None) if key.startswith("model.")}
 
 
 def check_same_model(config: Config, saved: SavedCheckpoint) -> None:
@@ -68,13 +42,21 @@ def check_same_model(config: Config, saved: SavedCheckpoint) -> None:
         )
 
 
+def check_same_optimizer(config: Config, saved: SavedCheckpoint) -> None:
+    if changed := _changed(config, saved, ["optimizer.name"]):
+        raise UserError(
+            f"The checkpoint {saved.path} has the state of another optimizer: {_listing(config, saved, changed)}. To "
+            "change it, start another workdir with checkpoint.resume_from and checkpoint.load_optimizer=false."
+        )
+
+
 def log_changes(config: Config, saved: SavedCheckpoint) -> None:
-    if changed := _changed(config, saved, _NOTED):
+    if changed := _changed(config, saved, [*_keys("noted", "loss_scale"), "model.max_position_embeddings"]):
         logger.info("Changed since the checkpoint: %s.", _listing(config, saved, changed))
 
 
 def loss_scale_carries_over(config: Config, saved: SavedCheckpoint) -> bool:
-    return not _changed(config, saved, _LOSS_SCALE)
+    return not _changed(config, saved, _keys("loss_scale"))
 
 
 def clock_batches(saved: SavedCheckpoint, remaining: RemainingSteps) -> tuple[int, BatchSizes]:
@@ -89,7 +71,7 @@ def clock_batches(saved: SavedCheckpoint, remaining: RemainingSteps) -> tuple[in
 def resumed_schedule(config: Config, saved: SavedCheckpoint, remaining: RemainingSteps) -> tuple[Config, Schedule]:
     """The schedule to go on with, and the config with the scheduler settings that won."""
     kept, winner = Schedule(**saved.description["schedule"]), config.checkpoint.scheduler
-    changed = _changed(config, saved, _SCHEDULER)
+    changed = _changed(config, saved, _keys("schedule"))
     schedule = make_schedule(config.optimizer, clock_batches(saved, remaining)[1], remaining.total_samples)
     if winner == "config":
         moved = [
@@ -102,7 +84,7 @@ def resumed_schedule(config: Config, saved: SavedCheckpoint, remaining: Remainin
         return config, schedule
     if changed and winner == "checkpoint":
         logger.warning("The checkpoint's schedule wins, so these are ignored: %s.", _listing(config, saved, changed))
-        config = config.override({key: saved.settings[key] for key in _SCHEDULER if key in saved.settings})
+        config = config.override({key: saved.settings[key] for key in _keys("schedule") if key in saved.settings})
     elif changed and schedule != kept:
         raise UserError(
             f"The scheduler settings differ from those of {saved.path}: {_listing(config, saved, changed)}. Say which "
@@ -122,8 +104,7 @@ def resumed_schedule(config: Config, saved: SavedCheckpoint, remaining: Remainin
 
 
 def _changed(config: Config, saved: SavedCheckpoint, keys: Iterable[str]) -> list[str]:
-    settings = saved.settings
-    return [key for key in keys if key in settings and config[key] != settings[key]]
+    return [key for key in keys if config[key] != saved.settings.get(key, config[key])]
 
 
 def _listing(config: Config, saved: SavedCheckpoint, keys: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""Requests to save and stop: a signal to any one process, or the wall clock."""
+"""Requests to save and stop: a signal to any one process, a callback, or the wall clock."""
 
 import os
 import signal
@@ -42,6 +42,9 @@ class StopRequests:
             self._agreed = f"{request} on process {process}" if processes.joined() else request
         return self._agreed
 
+    def request(self, reason: str) -> None:
+        self._received = self._received or reason
+
     def _own_request(self) -> str | None:
         if self._received is None and self._minutes and time.monotonic() - self._started >= 60 * self._minutes:
             return f"the time limit of {self._minutes:g} minutes"
@@ -57,4 +60,4 @@ class StopRequests:
         if self._received is None or number == signal.SIGINT:
             with suppress(OSError):  # `tee` may have died of the same Ctrl-C
                 os.write(2, f"{note}\n".encode())  # the interrupted code may hold the lock of sys.stderr
-        self._received = self._received or name
+        self.request(name)

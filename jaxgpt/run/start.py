@@ -85,6 +85,8 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
     config, tokenizer = vocabulary.from_checkpoint(config, saved)
     resume.check_same_model(config, saved)
     start = Start(config, tokenizer, saved, with_optimizer=asked.load_optimizer or superseded or not asked.resume_from)
+    if start.with_optimizer:
+        resume.check_same_optimizer(config, saved)
     return dataclasses.replace(start, is_own=True, damaged=tuple(damaged)) if own else start
 
 
@@ -148,4 +150,5 @@ def _adopt(config: Config, model: ModelConfig, source: str | Path) -> Config:
             f"checkpoint.init_from brings the architecture of {source}, and your settings contradict it: "
             f"{'; '.join(clashes)}. Drop those."
         )
-    return config.override(theirs | {"model.seq_length": min(length, longest)})
+    options = {key: value for key, value in model.options if key not in config.chosen}
+    return config.override(theirs | options | {"model.seq_length": min(length, longest)})

@@ -17,12 +17,14 @@ from jaxgpt.cluster import processes
 from jaxgpt.cluster.memory_use import announce_saves
 from jaxgpt.cluster.watchdog import Watchdog
 from jaxgpt.config import Config
+from jaxgpt.config.extensions import require_registered
 from jaxgpt.config.schema import flatten
 from jaxgpt.data.loader import load_batches
 from jaxgpt.data.samples import Samples
 from jaxgpt.errors import UserError, import_extra
 from jaxgpt.optim.schedule import Schedule, make_schedule
 from jaxgpt.run import messages, resume
+from jaxgpt.run.callbacks import Callbacks
 from jaxgpt.run.loop import TrainingLoop
 from jaxgpt.run.out_of_memory import explaining_out_of_memory
 from jaxgpt.run.signals import StopRequests
@@ -54,6 +56,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
     processes.require_agreement({**settings, "workdir": str(workdir), "versions": library_versions()})
     if config.log.wandb_project:
         import_extra("wandb", "wandb", "log.wandb_project")
+    require_registered(config)
     with ExitStack() as stack:
         if workdir is not None:
             stack.enter_context(claim(workdir, config))
@@ -78,6 +81,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         }
         processes.require_agreement({**run, "strategy": repr(strategy), "tokenizer": start.tokenizer.fingerprint})
         trainer = Trainer(config, strategy, schedule, start.tokenizer.eod)
+        callbacks = Callbacks(config, workdir, stop)
         messages.introduce(config, strategy, trainer, start, remaining, data, workdir)
 
         checkpoints, goes_on = None, remaining.stop_step > progress.step
@@ -107,11 +111,24 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
                 processes.barrier("compiled")
         with Metrics(config, strategy, workdir, steps, start.metrics_proof(), stopwatch, status) as metrics:
             loop = TrainingLoop(
-                config, trainer, data, remaining, progress, checkpoints, metrics, stop, watchdog, stopwatch, tracer
+                config,
+                trainer,
+                data,
+                remaining,
+                progress,
+                checkpoints,
+                metrics,
+                stop,
+                watchdog,
+                stopwatch,
+                tracer,
+                callbacks,
             )
             state = loop.run(state)
         early = loop.early_stop()
         messages.conclude(loop, steps.start - 1, workdir, early)
+        callbacks.call("on_end", progress.step)
+        callbacks.raise_failure()
         if config.log.step_profile != "off" and progress.step >= steps.start and not stop.reason(progress.step):
             watchdog.progress("profiling the step")
             report_step_profile(config.log, trainer, state, loop.seconds_per_step())
@@ -141,7 +158,8 @@ def compare_with_one_device(config: Config) -> None:
     if processes.rank() == 0:
         print(result)
     if not result.passed:
-        raise UserError("This layout does not give one device's numbers. Don't train with it, and report this.")
+        fix = "Check what your extensions declare" if result.parameters else "Report this"
+        raise UserError(f"This layout does not give one device's numbers. Don't train with it. {fix}.")
 
 
 @contextmanager
@@ -219,7 +237,7 @@ def _first_state(trainer: Trainer, start: Start) -> TrainState:
         start.checkpoint.release()
         if start.with_optimizer and not resume.loss_scale_carries_over(start.config, start.checkpoint):
             for name in ("loss_scale", "clean_steps", "hysteresis"):
-                del exported["counters"][name]
+                del exported["optimizer"]["counters"][name]
         return trainer.import_state(exported)
     if start.weights is not None:
         return trainer.import_state({"params": start.weights(trainer.abstract_export()["params"])})

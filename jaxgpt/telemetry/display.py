@@ -48,6 +48,7 @@ class PlainLines:
         left = datetime.timedelta(seconds=round(interval.step_seconds * (self._last_step - record["step"])))
         parts = [
             f"loss {record['loss']:.4f}",
+            *(f"{name} {value:.4g}" for name, value in record.items() if "/" in name),  # an extension's
             f"lr {record['lr']:.2e}",
             f"grad norm {record['grad_norm']:.3f}",
             record["loss_scale"] != 1 and f"loss scale {record['loss_scale']:.0f}",

@@ -25,8 +25,6 @@ from jaxgpt.util.paths import local_path
 
 logger = logging.getLogger(__name__)
 
-_FROM_STEP = ("loss", "lr", "weight_decay", "grad_norm", "loss_scale", "skipped", "zeros_in_grad", "params_norm")
-
 
 class Metrics:
     """Every process calls it alike, and process 0 alone writes."""
@@ -94,7 +92,7 @@ class Metrics:
         self._interval, self._interval_start = Interval(), values["ended"]
         record = {
             "step": progress.step,
-            **{name: values[name] for name in _FROM_STEP if name in values},
+            **from_step(values),
             "skipped_steps": progress.skipped_steps,
             "batch_size": batch_size,
             "consumed_samples": progress.consumed_samples,
@@ -149,6 +147,11 @@ class Metrics:
 
     def _add(self, sink: Sink) -> None:
         self._sinks.append(self._open.enter_context(closing(sink)))
+
+
+def from_step(values: Mapping[str, Any]) -> Record:
+    """Whatever the step itself has reported, of what `Metrics.read` gives."""
+    return {name: values[name] for name in ("loss", *values) if name not in ("live_tokens", "ended")}
 
 
 def tensorboard_folder(config: Config, workdir: Path | None) -> Path | None:

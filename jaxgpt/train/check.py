@@ -1,18 +1,22 @@
 """`--check-loss`: a few steps under the chosen layout and on one device, side by side."""
 
 import dataclasses
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from jaxgpt.config import Config
+from jaxgpt.model.gpt import Gpt
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.train.step import Trainer
+from jaxgpt.util.trees import named_leaves
 
 # Relative. The half precisions round differently when sums are split over devices, and fp8 magnifies that.
 TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 5e-3, "fp8": 5e-2}
+_GRADIENT_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class LossCheck:
     """[step, (loss, gradient norm)]. The norm is there because Adam hides a wrongly scaled gradient from the loss."""
     one_device: np.ndarray
     tolerance: float
+    parameters: dict[str, float] = field(default_factory=dict)
+    """For a model with extensions: the relative difference in each parameter's gradient."""
 
     @property
     def differences(self) -> np.ndarray:
@@ -29,17 +35,25 @@ class LossCheck:
 
     @property
     def passed(self) -> bool:
-        return bool((self.differences <= self.tolerance).all())
+        return bool((self.differences <= self.tolerance).all()) and not self.wrong_gradients
+
+    @property
+    def wrong_gradients(self) -> list[str]:
+        wrong = [name for name, difference in self.parameters.items() if not difference <= _GRADIENT_TOLERANCE]
+        return sorted(wrong, key=self.parameters.__getitem__, reverse=True)
 
     def __str__(self) -> str:
         lines = [f"{'step':>4}{'loss':>14}{'one device':>14}{'grad norm':>14}{'one device':>14}"]
         for step, (ours, theirs) in enumerate(zip(self.layout, self.one_device, strict=True), start=1):
             lines.append(f"{step:>4}{ours[0]:>14.7f}{theirs[0]:>14.7f}{ours[1]:>14.7f}{theirs[1]:>14.7f}")
         loss, norm = self.differences
-        verdict = "within" if self.passed else "NOT within"
+        verdict = "within" if (self.differences <= self.tolerance).all() else "NOT within"
         lines.append(
             f"largest relative difference: {loss:.1e} in loss, {norm:.1e} in grad norm, {verdict} {self.tolerance:g}"
         )
+        lines += [f"the gradient of {name} is off by {self.parameters[name]:.1e}" for name in self.wrong_gradients[:5]]
+        if self.parameters and not self.wrong_gradients:
+            lines.append(f"every parameter's gradient is within {max(self.parameters.values()):.1e}")
         return "\n".join(lines)
 
 
@@ -67,6 +81,28 @@ def check_loss(config: Config, strategy: Strategy, batches: Iterable[np.ndarray]
             rows.append([float(metrics["loss"]), float(metrics["grad_norm"])])
         return np.array(rows)
 
-    layout = run(Trainer(config, strategy, eod_token=eod_token))
-    alone = Trainer(config, one_device_strategy(strategy), eod_token=eod_token, devices=jax.local_devices()[:1])
-    return LossCheck(layout, run(alone), TOLERANCE["fp8" if config.train.fp8 else config.train.precision])
+    layout, alone = map(run, _trainers(config, strategy, eod_token))
+    check = LossCheck(layout, alone, TOLERANCE["fp8" if config.train.fp8 else config.train.precision])
+    if any(layer.extensions for layer in Gpt(config.model).kinds):
+        check.parameters.update(_gradient_differences(config, strategy, whole_batches[0], eod_token))
+    return check
+
+
+def _trainers(config: Config, strategy: Strategy, eod_token: int | None) -> Iterator[Trainer]:
+    yield Trainer(config, strategy, eod_token=eod_token)
+    yield Trainer(config, one_device_strategy(strategy), eod_token=eod_token, devices=jax.local_devices()[:1])
+
+
+def _gradient_differences(
+    config: Config, strategy: Strategy, tokens: np.ndarray, eod_token: int | None
+) -> dict[str, float]:
+    """A small parameter's wrong gradient would hide in the norm, in rounding, or behind weights that start at zero."""
+    exact = {"train.precision": "fp32", "train.fp8": False, "compiler.allow_tf32": False, "compiler.attention": "auto"}
+    trainers, random = list(_trainers(config.override(exact), strategy, eod_token)), np.random.default_rng(0)
+    weights = jax.device_get(trainers[1].storage.logical.join(trainers[1].init_state().params))
+    weights = jax.tree.map(lambda weight: weight + 0.02 * random.standard_normal(weight.shape, np.float32), weights)
+    found, expected = (t.gradients(t.init_state(weights), t.place_batch(tokens[t.host_rows], 0))[1] for t in trainers)
+    found, expected = named_leaves(process_allgather(found, tiled=True)), named_leaves(jax.device_get(expected))
+    sizes = {name: float(np.linalg.norm(gradient)) for name, gradient in expected.items()}
+    floor = 1e-3 * max(sizes.values()) + 1e-30  # for those whose true gradient is zero
+    return {name: float(np.linalg.norm(found[name] - expected[name])) / max(sizes[name], floor) for name in expected}

@@ -8,8 +8,7 @@ from jax.sharding import Mesh
 from jaxgpt.cluster import processes
 from jaxgpt.config import Config
 from jaxgpt.kernels.check import find_fault
-from jaxgpt.model.attention import choose_attention, training_spec
-from jaxgpt.model.context import AttentionChoice
+from jaxgpt.model.attention import AttentionChoice, choose_attention, training_calls
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +19,8 @@ def checked_attention(config: Config, mesh: Mesh, capability: float | None) -> A
     own = processes.own_devices(mesh)
     if not choice.kernel.needs_check or not own:
         return choice
-    heads_per_group = config.model.num_attention_heads // config.model.num_query_groups
-    faults = processes.from_each(mesh, find_fault(choice.kernel, training_spec(config), heads_per_group, own[0]))
+    found = (find_fault(choice.kernel, spec, heads // groups, own[0]) for spec, heads, groups in training_calls(config))
+    faults = processes.from_each(mesh, next(filter(None, found), None))
     if not faults:
         return dataclasses.replace(choice, reason=f"{choice.reason}; it passed its check on this GPU")
     name = choice.kernel.name

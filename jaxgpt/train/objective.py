@@ -1,5 +1,7 @@
 """The loss of a global batch and its gradients: the one `shard_map` of the step."""
 
+import collections
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -7,32 +9,28 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxgpt.config import Config
+from jaxgpt.config.extensions import registered
+from jaxgpt.kernels.attention import AttentionKernel
 from jaxgpt.kernels.dropout import sample_keys
 from jaxgpt.kernels.spec import DTYPES
 from jaxgpt.model.compute_form import ComputeForm
-from jaxgpt.model.context import (
-    AttentionChoice,
-    Mode,
-    Rows,
-    document_numbers,
-    make_rows,
-    positions_in_documents,
-)
+from jaxgpt.model.context import Context, document_numbers, make_context, positions_in_documents
 from jaxgpt.model.fp8 import fp8_format
 from jaxgpt.model.loss import weighted_loss
-from jaxgpt.model.recompute import keep_policy
+from jaxgpt.model.recompute import kept_names, recomputing
 from jaxgpt.model.storage import Storage
+from jaxgpt.model.trace import trace_layer
 from jaxgpt.parallel import sbp
 from jaxgpt.parallel.mesh import STAGE, Layout
-from jaxgpt.parallel.pipeline import run_in_turn, run_pipelined
+from jaxgpt.parallel.pipeline import accumulate, accumulate_pipelined
 from jaxgpt.parallel.sbp import B, P
-from jaxgpt.parallel.schedules import timetable
-from jaxgpt.parallel.split_gradient import Layer
-from jaxgpt.parallel.stack import Index, Segment, Stack, Tree
-from jaxgpt.parallel.strategy import Strategy
+from jaxgpt.parallel.split_gradient import SplitGradient, Sums
+from jaxgpt.parallel.stack import Index, Stack, StackedLayers
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy, domino_pieces
 from jaxgpt.parallel.unrolled import UnrolledStack
 from jaxgpt.parallel.zero import ShardedParameter
 from jaxgpt.train.batch import Batch
+from jaxgpt.util.trees import Tree
 
 
 @dataclass(frozen=True)
@@ -42,90 +40,134 @@ class Objective:
     storage: Storage
     form: ComputeForm
     batch_specs: Batch
-    attention: AttentionChoice
+    kernel: AttentionKernel
     eod_token: int
 
-    def __call__(self, params: Tree, batch: Batch, scale: jax.Array | None) -> tuple[jax.Array, jax.Array, Tree]:
-        """The mean loss of the live tokens, their number, and the gradients. With no loss `scale`, only evaluate."""
+    def __call__(self, params: Tree, batch: Batch, scale: jax.Array | None) -> tuple[Sums, Tree]:
+        """The `live_tokens`, each loss and metric as a mean over those, and the gradients.
+
+        With no loss `scale`, it only evaluates the cross-entropy.
+        """
         specs, scalar = self.storage.specs, PartitionSpec()
         # Every collective and its gradient is stated by a placement, so JAX's own tracking of them is off.
         return jax.shard_map(
             self._on_device,
             mesh=self.storage.mesh,
             in_specs=(specs, self.batch_specs, scalar),
-            out_specs=(scalar, scalar, None if scale is None else specs),
+            out_specs=(scalar, None if scale is None else specs),
             check_vma=False,
         )(params, batch, scale)
 
-    def mode(self, layout: Layout) -> Mode:
-        return Mode(layout, self.config.train.precision, self.attention, fp8_format(self.config))
-
-    def _on_device(self, params: Tree, batch: Batch, scale: jax.Array | None) -> tuple[jax.Array, jax.Array, Tree]:
+    def _on_device(self, params: Tree, batch: Batch, scale: jax.Array | None) -> tuple[Sums, Tree]:
         strategy, storage, sharded = self.strategy, self.storage, self.form.sharded
-        trains = scale is not None
+        trains, dtype = scale is not None, DTYPES[self.config.train.precision]
         scale = jnp.float32(1) if scale is None else scale
-        weights = jax.tree.map(
-            lambda s, master: s.for_step(master, DTYPES[self.config.train.precision]), sharded, self.form.cut(params)
-        )
+        weights = jax.tree.map(lambda s, master: s.for_step(master, dtype), sharded, self.form.cut(params))
         boundary = storage.segments[0].layout if strategy.pipeline > 1 else storage.vocabulary
         stack = self.stack(weights["layers"], boundary)
-        ends = _Ends(self, weights["ends"], batch, scale, boundary, trains)
+        batches = LocalBatch(self, weights, batch, scale, boundary, trains)
 
         count: Index = strategy.micro_batches
         if trains and self.config.train.rampup_batch_size:
             count = -(-batch.size // (strategy.global_batch_size // strategy.micro_batches))
+        from_layers = self.layer_sums if trains else {}
+        sums = dict.fromkeys([*batches.loss_names, *from_layers], jnp.float32(0))
         zeros = jax.tree.map(ShardedParameter.new_accumulator, sharded, weights)
-        totals = (zeros["ends"], zeros["layers"]) if trains else None
+        totals = (zeros, zeros.pop("layers")) if trains else None
         if strategy.pipeline == 1:
-            loss, totals = run_in_turn(ends, stack, count, totals)
+            sums, totals = accumulate(batches, stack, count, sums, totals)
         else:
             assert isinstance(stack, Stack)
-            schedule = strategy.schedule if trains else "forward"
-            table = timetable(schedule, strategy.pipeline, strategy.micro_batches, strategy.virtual_stages)
-            loss, totals = run_pipelined(ends, stack, table, count, totals)
+            sums, totals = accumulate_pipelined(batches, stack, strategy.timetable, count, sums, totals)
 
-        loss = sbp.convert(loss, (STAGE, *storage.vocabulary.data), P, B) / scale
+        means = {"live_tokens": batches.live_tokens}
+        for name, part in sums.items():
+            axes = storage.mesh.axis_names if name in from_layers else (STAGE, *storage.vocabulary.data)
+            means[name] = sbp.convert(part, axes, P, B) / (
+                scale * from_layers[name] if name.startswith("metric/") else scale
+            )
         if totals is None:
-            return loss, ends.live_tokens, None
+            return means, None
         with jax.named_scope("reduce_gradients"):
-            gradients = jax.tree.map(ShardedParameter.for_optimizer, sharded, {"ends": totals[0], "layers": totals[1]})
-        return loss, ends.live_tokens, jax.tree.map(lambda gradient: gradient / scale, self.form.join(gradients))
+            gradients = jax.tree.map(ShardedParameter.for_optimizer, sharded, totals[0] | {"layers": totals[1]})
+        return means, jax.tree.map(lambda gradient: gradient / scale, self.form.join(gradients))
+
+    @functools.cached_property
+    def layer_sums(self) -> dict[str, int]:
+        """How many layers give each auxiliary loss and metric."""
+        how = self.config.train.precision, self.config.data.reset_attention_mask
+        return collections.Counter(name for layer in self.storage.gpt.layers for name in trace_layer(layer, *how).sums)
+
+    def context(self, layout: Layout, positions: jax.Array, **arrays: jax.Array | None) -> Context:
+        how = {"layout": layout, "precision": self.config.train.precision, "fp8": fp8_format(self.config)}
+        return make_context(self.config.model, positions, kernel=self.kernel, **how, **arrays)
 
     def stack(self, weights: list[Tree], boundary: Layout) -> Stack | UnrolledStack:
         """The layers, with weights in their compute form."""
-        layers = {segment.strategy: self._layer(segment) for segment in self.storage.segments}
-        segments = self.form.segments
-        kind = UnrolledStack if all(segment.numbers.size == 1 for segment in segments) else Stack
-        return kind(segments, [layers[s.strategy] for s in segments], self.form.sharded["layers"], weights, boundary)
+        is_unrolled = all(segment.numbers.size == 1 for segment in self.form.segments)
 
-    def _layer(self, segment: Segment) -> Layer:
-        pieces = self.strategy.domino if segment.layout.tensor else 1
+        @functools.cache  # so that segments which run alike are traced once
+        def halves(kind: int, strategy: LayerStrategy) -> SplitGradient:
+            pieces = domino_pieces(self.strategy.domino, strategy.tensor)
+            layer = recomputing(
+                self.storage.gpt.kinds[kind].for_training(pieces), kept_names(strategy.recompute, pieces)
+            )
+            return SplitGradient(layer, fp32_gradients=is_unrolled)
 
-        def layer(weights: Tree, x: jax.Array, rows: Rows, number: jax.Array) -> jax.Array:
-            return self.storage.gpt.block.bind(weights)(x, rows.for_layer(number), self.mode(segment.layout), pieces)
+        layers = [
+            StackedLayers(segment, halves(segment.kind, segment.strategy), sharded, own)
+            for segment, sharded, own in zip(self.form.segments, self.form.sharded["layers"], weights, strict=True)
+        ]
+        return (UnrolledStack if is_unrolled else Stack)(layers, boundary)
 
-        # The stack keeps XLA from merging recomputed values with the first ones.
-        return jax.checkpoint(layer, policy=keep_policy(segment.strategy.recompute, pieces), prevent_cse=False)
 
-
-class _Ends:
-    """This device's share of the batch, with the embedding before the layers and the head after them."""
+class LocalBatch:
+    """This device's micro-batches, with the embedding that comes before the layers and the head that follows them."""
 
     def __init__(
         self, objective: Objective, weights: Tree, batch: Batch, scale: jax.Array, boundary: Layout, trains: bool
     ):
-        storage, self.config = objective.storage, objective.config
-        self.gpt, self.sharded, self.weights = storage.gpt, storage.sharded["ends"], weights
-        self.layout, self.boundary, self.mode = storage.vocabulary, boundary, objective.mode(storage.vocabulary)
+        storage, self.objective, self.config = objective.storage, objective, objective.config
+        self.gpt, self.sharded, self.weights = storage.gpt, storage.sharded, weights
+        self.layout, self.boundary, self.scale, self.trains = storage.vocabulary, boundary, scale, trains
         self.layouts = dict.fromkeys([self.layout, *(segment.layout for segment in storage.segments)])
         self.batch, self.inputs, self.labels = batch, batch.tokens[..., :-1], batch.tokens[..., 1:]
         self.micro_batch_rows = objective.strategy.global_batch_size // objective.strategy.micro_batches
-        self.drops = trains and bool(self.config.model.hidden_dropout or self.config.model.attention_dropout)
-        self.eod_token, self.scale = objective.eod_token, scale
-        self.table_owner = "embedding" if self.config.model.tie_embeddings else "head"
+        self.loss_names, self.own_loss = ["loss"], None
+        if trains and (name := self.config.train.loss) != "cross_entropy":
+            self.loss_names, self.own_loss = ["loss", f"loss/{name}"], registered("train.loss", name).bind(self.config)
 
         live = jax.vmap(self._is_live)(jnp.arange(len(self.inputs))).sum()
         self.live_tokens = sbp.convert(live, self.layout.data, P, B)
+
+    def contexts(self, m: Index) -> dict[Layout, Context]:
+        return {layout: self._context(m, layout) for layout in self.layouts}
+
+    def embed(self, m: Index) -> jax.Array:
+        return self._embed(self._gathered("embedding"), m)
+
+    def embed_backward(self, m: Index, dx: jax.Array, totals: Tree) -> Tree:
+        # In fp32, because a frequent token's row adds up thousands of gradients. Only the types are used.
+        weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), self._gathered("embedding"))
+        (gradients,) = jax.vjp(lambda weights: self._embed(weights, m), weights)[1](dx)
+        return totals | {"embedding": _add(totals["embedding"], self.sharded["embedding"], gradients)}
+
+    @jax.named_scope("head")
+    def loss(self, m: Index, x: jax.Array) -> Sums:
+        return self._score(self._features(self.weights["head"]["norm"], x, m), m, None)[0]
+
+    def loss_backward(self, m: Index, x: jax.Array, totals: Tree) -> tuple[Sums, jax.Array, Tree]:
+        owner = self.gpt.table_owner
+        total, sharded = totals[owner]["tokens"], self.sharded[owner]["tokens"]
+        with jax.named_scope("head"):
+            features, pullback = jax.vjp(functools.partial(self._features, m=m), self.weights["head"]["norm"], x)
+            start = total if sharded.zero < 2 else jnp.zeros(jax.eval_shape(self._table).shape, jnp.float32)
+            losses, (d_features, d_table) = self._score(features, m, start)
+            d_norm, dx = pullback(d_features)
+        norm = _add(totals["head"]["norm"], self.sharded["head"]["norm"], d_norm)
+        totals = totals | {"head": totals["head"] | {"norm": norm}}
+        total = d_table if sharded.zero < 2 else _add(total, sharded, d_table)
+        return losses, dx, totals | {owner: totals[owner] | {"tokens": total}}
 
     def _row_numbers(self, m: Index, layout: Layout) -> jax.Array:
         rows = self.micro_batch_rows // sbp.size(layout.data)
@@ -133,69 +175,49 @@ class _Ends:
 
     def _is_live(self, m: Index) -> jax.Array:
         live = jnp.broadcast_to((self._row_numbers(m, self.layout) < self.batch.size)[:, None], self.inputs.shape[1:])
-        return live & (self.inputs[m] != self.eod_token) if self.config.data.eod_mask_loss else live
+        return live & (self.inputs[m] != self.objective.eod_token) if self.config.data.eod_mask_loss else live
 
-    def _rows(self, m: Index, layout: Layout) -> Rows:
-        data, positions, documents, keys = self.config.data, jnp.arange(self.inputs.shape[-1])[None], None, None
+    def _token_weights(self, m: Index) -> jax.Array:
+        return self._is_live(m) * (self.scale / jnp.maximum(self.live_tokens, 1))
+
+    def _context(self, m: Index, layout: Layout) -> Context:
+        def moved(x: jax.Array) -> jax.Array:
+            return sbp.resplit(x, [self.layout.data], [layout.data])
+
+        data, positions, arrays = self.config.data, jnp.arange(self.inputs.shape[-1])[None], {}
         if data.reset_attention_mask or data.reset_position_ids:
-            numbers = document_numbers(sbp.resplit(self.inputs[m], [self.layout.data], [layout.data]), self.eod_token)
+            numbers = document_numbers(moved(self.inputs[m]), self.objective.eod_token)
             positions = positions_in_documents(numbers) if data.reset_position_ids else positions
-            documents = numbers if data.reset_attention_mask else None
-        if self.drops:
+            arrays["documents"] = numbers if data.reset_attention_mask else None
+        if self.trains:
             samples = self.batch.first_sample + self._row_numbers(m, layout).astype(jnp.uint32)
-            keys = sample_keys(self.config.train.seed, samples)
-        return make_rows(self.config.model, positions, documents, keys)
-
-    def contexts(self, m: Index) -> dict[Layout, Rows]:
-        return {layout: self._rows(m, layout) for layout in self.layouts}
-
-    def input(self, m: Index) -> jax.Array:
-        return self._embed(self._gather(self.weights["embedding"], self.sharded["embedding"]), m)
-
-    def input_backward(self, m: Index, dx: jax.Array, totals: Tree) -> Tree:
-        weights = self._gather(self.weights["embedding"], self.sharded["embedding"])
-        # In fp32, because a frequent token's row adds up thousands of gradients. Only the types are used.
-        _, pullback = jax.vjp(lambda w: self._embed(w, m), jax.tree.map(lambda w: w.astype(jnp.float32), weights))
-        return totals | {"embedding": self._add(totals["embedding"], self.sharded["embedding"], *pullback(dx))}
-
-    def loss(self, m: Index, x: jax.Array) -> jax.Array:
-        with jax.named_scope("head"):
-            return self._score(self._features(self.weights["head"]["norm"], x), m, None)[0]
-
-    def loss_backward(self, m: Index, x: jax.Array, totals: Tree) -> tuple[jax.Array, jax.Array, Tree]:
-        owner, sharded = self.table_owner, self.sharded[self.table_owner]["tokens"]
-        total, is_whole = totals[owner]["tokens"], sharded.zero < 2
-        with jax.named_scope("head"):
-            features, pullback = jax.vjp(self._features, self.weights["head"]["norm"], x)
-            start = total if is_whole else jnp.zeros(jax.eval_shape(self._table).shape, jnp.float32)
-            loss, (d_features, d_table) = self._score(features, m, start)
-            d_norm, dx = pullback(d_features)
-        norm = self._add(totals["head"]["norm"], self.sharded["head"]["norm"], d_norm)
-        totals = totals | {"head": totals["head"] | {"norm": norm}}
-        total = d_table if is_whole else self._add(total, sharded, d_table)
-        return loss, dx, totals | {owner: totals[owner] | {"tokens": total}}
+            arrays["keys"] = sample_keys(self.config.train.seed, samples)
+            arrays["token_weights"] = moved(self._token_weights(m)) if self.objective.layer_sums else None
+        return self.objective.context(layout, positions, **arrays)
 
     def _embed(self, weights: Tree, m: Index) -> jax.Array:
         with jax.named_scope("embedding"):
-            x = self.gpt.embedding.bind(weights)(self.inputs[m], self._rows(m, self.layout), self.mode)
+            x = self.gpt.embedding.bind(weights)(self.inputs[m], self._context(m, self.layout))
         return self.layout.move(x, self.boundary)
 
-    def _features(self, norm: Tree, x: jax.Array) -> jax.Array:
+    def _features(self, norm: Tree, x: jax.Array, m: Index) -> jax.Array:
         head = self.gpt.head.bind(self.weights["head"] | {"norm": norm})
-        return head.features(self.boundary.move(x, self.layout), self.mode)
+        return head(self.boundary.move(x, self.layout), self._context(m, self.layout))
+
+    def _gathered(self, part: str) -> Tree:
+        return jax.tree.map(ShardedParameter.for_use, self.sharded[part], self.weights[part])
 
     def _table(self) -> jax.Array:
-        return self.sharded[self.table_owner]["tokens"].for_use(self.weights[self.table_owner]["tokens"])
+        owner = self.gpt.table_owner
+        return self.sharded[owner]["tokens"].for_use(self.weights[owner]["tokens"])
 
-    def _score(self, features: jax.Array, m: Index, d_table: jax.Array | None) -> tuple[jax.Array, Tree]:
-        token_weights = self._is_live(m) * (self.scale / jnp.maximum(self.live_tokens, 1))
-        size, axes = self.config.model.vocab_size, self.layout.tensor
-        return weighted_loss(features, self._table(), self.labels[m], token_weights, size, axes, d_table)
+    def _score(self, features: jax.Array, m: Index, d_table: jax.Array | None) -> tuple[Sums, Tree]:
+        size, axes, weights = self.config.model.vocab_size, self.layout.tensor, self._token_weights(m)
+        sums, gradients = weighted_loss(
+            features, self._table(), self.labels[m], weights, size, axes, d_table, self.own_loss
+        )
+        return dict(zip(self.loss_names, sums, strict=True)), gradients
 
-    @staticmethod
-    def _gather(weights: Tree, sharded: Tree) -> Tree:
-        return jax.tree.map(ShardedParameter.for_use, sharded, weights)
 
-    @staticmethod
-    def _add(totals: Tree, sharded: Tree, gradients: Tree) -> Tree:
-        return jax.tree.map(lambda total, s, gradient: total + s.for_accumulator(gradient), totals, sharded, gradients)
+def _add(totals: Tree, sharded: Tree, gradients: Tree) -> Tree:
+    return jax.tree.map(lambda total, s, gradient: total + s.for_accumulator(gradient), totals, sharded, gradients)

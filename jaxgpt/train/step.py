@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,14 +17,14 @@ from jaxgpt.config import Config
 from jaxgpt.errors import UserError
 from jaxgpt.model.compute_form import ComputeForm
 from jaxgpt.model.fp8 import require_fp8_hardware, require_fp8_matmuls
-from jaxgpt.model.parts import Gpt
+from jaxgpt.model.gpt import Gpt
 from jaxgpt.model.storage import Storage
 from jaxgpt.model.unrolling import Unrolling, choose_unrolling
 from jaxgpt.optim.batch_sizes import BatchSizes
-from jaxgpt.optim.optimizers import apply_gradients
 from jaxgpt.optim.schedule import Schedule, make_schedule
+from jaxgpt.optim.sharded import ShardedOptimizer
+from jaxgpt.parallel.logical import put
 from jaxgpt.parallel.mesh import build_mesh, dispatched
-from jaxgpt.parallel.stack import Tree
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.train.batch import Batch, BatchPlacer
 from jaxgpt.train.kernel_choice import checked_attention
@@ -34,7 +33,9 @@ from jaxgpt.train.objective import Objective
 from jaxgpt.train.state import Counters, TrainState, initial_counters
 from jaxgpt.train.step_memory import compiled_peak_bytes, is_tight, largest_peak, require_host_memory, shard_bytes
 from jaxgpt.train.strategy import check_strategy
+from jaxgpt.train.update import apply_gradients
 from jaxgpt.util.jax_internals import cudnn_checks_for
+from jaxgpt.util.trees import Tree, named_leaves, nest
 
 
 class Trainer:
@@ -66,6 +67,7 @@ class Trainer:
         rows = max(map(strategy.micro_batch_size, strategy.layers))
         self.unrolling = choose_unrolling(config, strategy.pipeline, rows, self._capability is not None)
         self.storage = Storage(Gpt(config.model), strategy, self.mesh)
+        self.optimizer = ShardedOptimizer(config, self.storage)
         self._placer = BatchPlacer(strategy, config.model.seq_length, self.storage.vocabulary, self.mesh)
         self._eod_token = eod_token or 0
         self._replicated = NamedSharding(self.mesh, PartitionSpec())
@@ -76,17 +78,17 @@ class Trainer:
     def objective(self, unrolled: bool | None = None) -> Objective:
         form = ComputeForm(self.storage, self.unrolling.is_on if unrolled is None else unrolled)
         specs = self._placer.specs
-        return Objective(self.config, self.strategy, self.storage, form, specs, self.attention, self._eod_token)
+        return Objective(self.config, self.strategy, self.storage, form, specs, self.attention.kernel, self._eod_token)
 
     def _step(self, objective: Objective, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
         optimizer, precision = self.config.optimizer, self.config.train.precision
         scale = current_scale(state.counters, optimizer, precision)
-        loss, live_tokens, gradients = objective(state.params, batch, scale)
-        with jax.named_scope("optimizer"):
-            decays = jax.tree.map(lambda sharded: sharded.is_matrix, self.storage.sharded)
-            state, metrics = apply_gradients(state, gradients, batch.size, decays, optimizer, self.schedule)
+        means, gradients = objective(state.params, batch, scale)
+        state, metrics = apply_gradients(
+            state, gradients, batch.size, self.optimizer, self.schedule, optimizer.clip_grad
+        )
         counters = adjust_scale(state.counters, ~metrics["skipped"], optimizer, precision)
-        metrics |= {"loss": loss, "live_tokens": live_tokens, "loss_scale": scale}
+        metrics |= means | {"loss_scale": scale}
         if self.config.log.zeros_in_grad:
             metrics["zeros_in_grad"] = self._count_zeros(gradients)
         if self.config.log.params_norm:
@@ -95,17 +97,11 @@ class Trainer:
 
     def _count_zeros(self, gradients: Tree) -> jax.Array:
         """Padding is left out. uint32 wraps around, so the subtraction is exact for arrays of any size."""
-        layers = [int((segment.numbers >= 0).sum()) for segment in self.storage.segments]
-        total = jnp.float32(0)
-        for part, sharded, copies in zip(
-            [gradients["ends"], *gradients["layers"]],
-            [self.storage.sharded["ends"], *self.storage.sharded["layers"]],
-            [1, *layers],
-            strict=True,
-        ):
-            for gradient, leaf in zip(jax.tree.leaves(part), jax.tree.leaves(sharded), strict=True):
-                padding = gradient.size - copies * math.prod(leaf.shape)
-                total += (gradient == 0).sum(dtype=jnp.uint32) - np.uint32(padding % 2**32)
+        total, sharded = jnp.float32(0), named_leaves(self.storage.sharded)
+        for name, gradient in named_leaves(gradients).items():
+            copies = segment.layers if (segment := self.storage.segment_of(name)) else 1
+            padding = gradient.size - copies * sharded[name].declared.size
+            total += (gradient == 0).sum(dtype=jnp.uint32) - np.uint32(padding % 2**32)
         return total
 
     def lower_step(self, unrolled: bool | None = None) -> jax.stages.Lowered:
@@ -145,8 +141,8 @@ class Trainer:
         """The loss, and the logical gradients that the optimizer would get, before clipping."""
         scale = current_scale(state.counters, self.config.optimizer, self.config.train.precision)
         with self.tracing():
-            loss, _, gradients = dispatched(self._gradients(state.params, batch, scale), self.mesh)
-        return loss, self.storage.to_logical(gradients)
+            means, gradients = dispatched(self._gradients(state.params, batch, scale), self.mesh)
+        return means["loss"], self.storage.logical.join(gradients)
 
     @functools.cached_property
     def _gradients(self) -> jax.stages.Wrapped:
@@ -155,8 +151,8 @@ class Trainer:
     @functools.cached_property
     def _evaluate(self) -> jax.stages.Compiled:
         def evaluate(params: Tree, batch: Batch) -> tuple[jax.Array, jax.Array]:
-            loss, live_tokens, _ = self.objective(unrolled=False)(params, batch, None)  # it keeps nothing
-            return loss * live_tokens, live_tokens
+            means, _ = self.objective(unrolled=False)(params, batch, None)  # it keeps nothing
+            return means["loss"] * means["live_tokens"], means["live_tokens"]
 
         with self.tracing():
             lowered = jax.jit(evaluate).lower(self.storage.abstract(), self._placer.abstract)
@@ -187,8 +183,7 @@ class Trainer:
     # State.
 
     def abstract_state(self) -> TrainState:
-        weights = self.storage.abstract()
-        return TrainState(weights, weights, weights, Counters(**self._abstract_counters()))
+        return TrainState(self.storage.abstract(), self.optimizer.state.stored, Counters(**self._abstract_counters()))
 
     def init_state(self, weights: Tree | None = None) -> TrainState:
         """From logical weights, which it consumes, or else from the seed."""
@@ -198,35 +193,34 @@ class Trainer:
         return self._complete(dispatched(initialize(np.uint32(self.config.train.seed)), self.mesh), {})
 
     def export_state(self, state: TrainState) -> Tree:
-        """The state with no trace of the layout. It may share buffers with `state`, which the next step consumes."""
-        params, mu, nu = map(self.storage.to_logical, state[:3])
-        return {"params": params, "optimizer": {"mu": mu, "nu": nu}, "counters": state.counters._asdict()}
+        """A checkpoint's trees, with no trace of the layout. They may share buffers that the next step consumes."""
+        params, optimizer = self.storage.logical.join(state.params), self.optimizer.state.join(state.optimizer)
+        return _exported(params, optimizer, state.counters._asdict())
 
     def abstract_export(self) -> Tree:
-        weights = self.storage.abstract_logical()
-        return {"params": weights, "optimizer": {"mu": weights, "nu": weights}, "counters": self._abstract_counters()}
+        return _exported(self.storage.logical.abstract(), self.optimizer.state.abstract(), self._abstract_counters())
 
     def import_state(self, exported: Tree) -> TrainState:
         """Consumes its argument. The optimizer and the counters start afresh where they are missing."""
-        return self._complete(self.storage.from_logical(exported["params"]), exported)
+        return self._complete(self.storage.logical.load(exported["params"]), exported.get("optimizer", {}))
 
-    def _complete(self, params: Tree, exported: Tree) -> TrainState:
-        if "optimizer" in exported:
-            mu, nu = (self.storage.from_logical(exported["optimizer"][name]) for name in ("mu", "nu"))
-        else:
-            zeros = jax.jit(
-                lambda: optax.tree.zeros_like(self.storage.abstract()), out_shardings=self.storage.shardings
-            )
-            mu, nu = zeros(), zeros()
-        values = initial_counters(self.config.optimizer) | jax.device_get(exported.get("counters", {}))
+    def _complete(self, params: Tree, saved: Tree) -> TrainState:
         counters = {
-            name: jax.make_array_from_callback(value.shape, self._replicated, np.array(value).__getitem__)
-            for name, value in values.items()
+            name: put(np.array(saved.get("counters", {}).get(name, value)), self._replicated)
+            for name, value in initial_counters(self.config.optimizer).items()
         }
-        return TrainState(params, mu, nu, Counters(**counters))
+        if named_leaves(saved).keys() - {f"counters.{name}" for name in counters}:
+            return TrainState(params, self.optimizer.state.load(saved), Counters(**counters))
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.optimizer.state.stored)
+        optimizer = dispatched(jax.jit(self.optimizer.init, out_shardings=shardings)(params), self.mesh)
+        return TrainState(params, optimizer, Counters(**counters))
 
     def _abstract_counters(self) -> Tree:
         return {
             name: jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=self._replicated)
             for name, value in initial_counters(self.config.optimizer).items()
         }
+
+
+def _exported(params: Tree, optimizer: Tree, counters: Tree) -> Tree:
+    return {"params": params, "optimizer": nest(named_leaves(optimizer) | named_leaves({"counters": counters}))}

@@ -1,11 +1,12 @@
 """The strategy that a config's keys describe, and whether a model can run under a strategy."""
 
 import dataclasses
-import math
 
 from jaxgpt.config import SETTINGS, Config, ModelConfig
 from jaxgpt.config.limits import MOST_PIPELINED
 from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
+from jaxgpt.model.counts import require_tensor_degree
+from jaxgpt.model.gpt import Gpt
 from jaxgpt.parallel.strategy import (
     LayerStrategy,
     Strategy,
@@ -23,7 +24,7 @@ def strategy_from_config(config: Config, devices: int) -> Strategy:
     """The checked strategy that the `parallel` keys describe."""
     parallel, model = config.parallel, config.model
     chunks = parallel.pipeline * parallel.virtual_stages
-    stage_layers = even_stage_layers(model.num_layers, chunks)
+    stage_layers = even_stage_layers(model.num_layers, chunks, len(Gpt(model).pattern))
     if parallel.stage_layers is not None:
         counts = parallel.stage_layers.replace(",", " ").split()
         if len(counts) != chunks or not all(count.isdecimal() for count in counts):
@@ -63,35 +64,29 @@ def check_strategy(strategy: Strategy, model: ModelConfig) -> None:
 
 def _check_layout(strategy: Strategy, model: ModelConfig) -> None:
     devices, stages = strategy.devices, strategy.pipeline
-    more = "On a CPU, JAX_NUM_CPU_DEVICES=8 gives eight virtual devices."
     if devices % stages:
         raise UserError(
             f"parallel.pipeline={stages} does not divide the number of devices, {devices}. "
-            f"Use {nearest(stages, divisors(devices))}. {more}"
+            f"Use {nearest(stages, divisors(devices))}. On a CPU, JAX_NUM_CPU_DEVICES=8 gives eight virtual devices."
         )
     if len(strategy.stage_layers) > model.num_layers:
         raise UserError(
             f"model.num_layers={model.num_layers} can't fill {len(strategy.stage_layers)} chunks "
             "(parallel.pipeline x parallel.virtual_stages). Use fewer stages."
         )
-    counts = strategy.stage_layers
+    counts, period = strategy.stage_layers, len(Gpt(model).pattern)
+    if period > 1 and (min(counts) < 1 or any(first % period for first in strategy.first_layers)):
+        raise UserError(
+            f"The model's layers repeat every {period}, and stages share one program, so each of the {len(counts)} "
+            f"chunks must start a period. Use fewer, or give parallel.stage_layers in multiples of {period}."
+        )
     if len(counts) % stages or min(counts) < 1 or not sum(counts) == len(strategy.layers) == model.num_layers:
         raise UserError(
             f"parallel.stage_layers={','.join(map(str, counts))} must give each of {stages} stages as many chunks, "
             f"each chunk a layer, and add up to model.num_layers={model.num_layers}."
         )
-    for layer in dict.fromkeys(strategy.layers):
-        sizes = {
-            f"the devices of a stage, {strategy.stage_devices}": strategy.stage_devices,
-            f"model.num_attention_heads={model.num_attention_heads}": model.num_attention_heads,
-            f"model.num_query_groups={model.num_query_groups}": model.num_query_groups,
-            f"model.ffn_hidden_size={model.ffn_hidden_size}": model.ffn_hidden_size,
-        }
-        for name, size in sizes.items():
-            if size % layer.tensor:
-                options = nearest(layer.tensor, divisors(math.gcd(*sizes.values())))
-                hint = f" {more}" if devices == 1 else ""
-                raise UserError(f"parallel.tensor={layer.tensor} does not divide {name}. Use {options}.{hint}")
+    for tensor in dict.fromkeys(layer.tensor for layer in strategy.layers):
+        require_tensor_degree(model, tensor, f"parallel.tensor={tensor}", strategy.stage_devices)
     if strategy.stage_devices % (degree := strategy.vocabulary.tensor):
         raise UserError(
             f"parallel.vocab_tensor={degree} does not divide the devices of a stage, {strategy.stage_devices}. "

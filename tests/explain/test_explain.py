@@ -15,7 +15,6 @@ from jaxgpt.config import load_config
 from jaxgpt.explain.inspection import inspect_step
 from jaxgpt.explain.memory import memory_limit
 from jaxgpt.explain.output import as_json, as_text, schedule_picture
-from jaxgpt.model.counts import layer_matrix_parameters
 from jaxgpt.parallel.schedules import timetable
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.without_data import settle_shape
@@ -122,7 +121,7 @@ def test_a_strategy_file_with_no_data_or_tokenizer(tmp_path, capsys):
     assert axes_of("all-gather", "layers_1-2") == {("data",)}
     # Recomputation runs two layers forward again, but for their last matmuls.
     model = small_config(**PLAIN).model
-    again = 2 * 2 * (layer_matrix_parameters(model) - model.hidden_size * model.ffn_hidden_size) * 16 * 16
+    again = 2 * 2 * model.hidden_size * (4 * model.hidden_size + model.ffn_hidden_size) * 16 * 16
     assert result["flops"]["executed_dense"] == result["flops"]["model_dense"] + again
 
 

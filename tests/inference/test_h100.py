@@ -11,7 +11,7 @@ from jaxgpt.explain.compiling import WITHOUT_DRIVER
 from jaxgpt.inference.cache import extend, prefill
 from jaxgpt.inference.network import Network
 from jaxgpt.inference.score import Request, score
-from jaxgpt.model.parts import Gpt
+from jaxgpt.model.gpt import Gpt
 
 pytestmark = pytest.mark.h100
 

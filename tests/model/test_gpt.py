@@ -8,7 +8,7 @@ import pytest
 from jaxgpt.config import load_config, preset_names
 from jaxgpt.model import loss
 from jaxgpt.model.counts import flops_per_token, parameter_count
-from jaxgpt.model.parts import Gpt
+from jaxgpt.model.gpt import Gpt
 from tests.layouts import EOD, largest_difference, loss_and_gradients, make_trainer, random_tokens, random_weights
 from tests.support import small_config
 
@@ -108,7 +108,7 @@ def test_loss_and_gradients_match_the_plain_network(name, monkeypatch):
 
 def test_initialisation_is_megatrons():
     trainer = make_trainer(small_config(model__num_layers=8, model__init_method_std=0.05))
-    weights = jax.device_get(trainer.storage.to_logical(trainer.init_state().params))
+    weights = jax.device_get(trainer.storage.logical.join(trainer.init_state().params))
     attention, mlp = weights["layers"]["attention"], weights["layers"]["mlp"]
     for matrix in (weights["embedding"]["tokens"], attention["qkv"]["weight"], mlp["up"]["weight"]):
         assert matrix.std() == pytest.approx(0.05, rel=0.03)

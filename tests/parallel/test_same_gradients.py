@@ -88,7 +88,7 @@ def test_initial_weights_are_the_same_bits_under_every_layout(monkeypatch):
 
     def initial_weights(devices, **settings):
         trainer = make_trainer(small_config(**GPT2 | settings), devices)
-        return jax.device_get(trainer.storage.to_logical(trainer.init_state().params))
+        return jax.device_get(trainer.storage.logical.join(trainer.init_state().params))
 
     expected = initial_weights(1)
     assert_same_bits(initial_weights(8), expected)

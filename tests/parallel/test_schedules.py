@@ -1,9 +1,8 @@
 import itertools
 
-import numpy as np
 import pytest
 
-from jaxgpt.parallel.schedules import IDLE, ideal_idle_share, timetable
+from jaxgpt.parallel.schedules import IDLE, timetable
 
 SHAPES = list(itertools.product([2, 3, 4], [1, 2, 5, 12], [1, 2, 3]))
 
@@ -45,9 +44,10 @@ def test_1f1b_holds_a_fixed_number_of_micro_batches_and_gpipe_all():
 @pytest.mark.parametrize(("stages", "micro_batches", "chunks"), [(4, 8, 1), (4, 32, 2), (8, 32, 4), (16, 256, 1)])
 def test_1f1b_idles_no_more_than_the_ideal(stages, micro_batches, chunks):
     share = timetable("1f1b", stages, micro_batches, chunks).idle_share()
-    assert share == pytest.approx(ideal_idle_share(stages, micro_batches, chunks))
+    assert share == pytest.approx((stages - 1) / (micro_batches * chunks + stages - 1))
 
 
-def test_evaluation_has_no_backward_pass():
-    table = timetable("forward", 3, 4, 2)
-    assert np.all(table.backward == IDLE) and np.sum(table.forward[..., 0] != IDLE) == 3 * 4 * 2
+def test_evaluation_needs_only_the_first_ticks():
+    table = timetable("1f1b", 3, 4, 2)
+    working = (table.forward[..., 0] != IDLE).sum(axis=1)
+    assert working[: table.forward_ticks].sum() == 3 * 4 * 2 and working[table.forward_ticks - 1]

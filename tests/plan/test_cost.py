@@ -13,8 +13,8 @@ from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
 from jaxgpt.errors import UserError
 from jaxgpt.explain.memory import memory_by_kind
-from jaxgpt.explain.saving import copied_bytes, saving_bytes
-from jaxgpt.parallel.schedules import IDLE, MICRO_BATCH, timetable
+from jaxgpt.explain.saving import saving_bytes
+from jaxgpt.parallel.schedules import SLOT, timetable
 from jaxgpt.parallel.stack import Stack
 from jaxgpt.parallel.strategy import LayerStrategy
 from jaxgpt.plan.auto import compiled_peak
@@ -40,8 +40,7 @@ def test_ticks_and_stash_slots_are_the_timetables(schedule):
     for stages, virtual, count in itertools.product([2, 4], [1, 2, 3], [1, 2, 3, 5, 8, 13, 22]):
         table = timetable(schedule, stages, count, virtual)
         step = Step(parts, GlobalStrategy(16 * count, count, stages, (1,) * stages * virtual, schedule, 1))
-        assert (step.ticks, step.slots) == (len(table.forward), table.slots)
-        assert step.turns == (table.forward[..., MICRO_BATCH] != IDLE).any(axis=1).sum()
+        assert step.slots == table.forward[..., SLOT].max() + 1
         assert 3 * step.passes == table.duration(1, 2)
 
 
@@ -68,7 +67,7 @@ def test_lasting_memory_is_what_the_trainer_allocates(settings, monkeypatch):
     parts = CostModel(config, nominal_cpu(1, 8))
     memory = estimate(parts, strategy).memory
     step = Step(parts, GlobalStrategy(*(getattr(strategy, name) for name in GlobalStrategy._fields)))
-    assert step.slots * step.places * parts.layer(step.share(strategy.layers[0])).kept == pytest.approx(stash, rel=1e-3)
+    assert step.slots * step.places * parts.layer(step.shard(strategy.layers[0])).kept == pytest.approx(stash, rel=1e-3)
     assert memory["state"] == pytest.approx(real.weights + real.optimizer, rel=0.01)
     assert memory["gradients"] == pytest.approx(real.gradients, rel=0.01)
     assert memory["weights"] == real.compute_weights
@@ -93,12 +92,11 @@ def test_the_copy_for_a_checkpoint_is_what_the_trainer_makes(devices, settings):
 
     def note_copies(weights):
         stored = set(map(id, jax.tree.leaves(weights)))
-        arrays, shapes = jax.tree.leaves(storage.to_logical(weights)), jax.tree.leaves(storage.abstract_logical())
+        arrays, shapes = jax.tree.leaves(storage.logical.join(weights)), jax.tree.leaves(storage.logical.abstract())
         for array, logical in zip(arrays, shapes, strict=True):
             copied.append(0 if id(array) in stored else 12 * math.prod(logical.sharding.shard_shape(logical.shape)))
 
     jax.eval_shape(note_copies, storage.abstract())
-    assert sum(copied_bytes(config, strategy)) == pytest.approx(sum(copied), rel=0.01)
     state = estimate(CostModel(config, nominal_cpu(1, devices)), strategy).memory["state"]
     assert state + 0.99 * sum(copied) - 1 <= saving_bytes(config, strategy) <= 1.3 * state + 1.01 * sum(copied)
     assert saving_bytes(config.override({"checkpoint.save": False}), strategy) == 0
@@ -163,7 +161,7 @@ def test_the_kernel_that_will_run_is_priced():
 
 def test_a_profile_of_another_kernel_or_form_is_carried_over_by_the_model():
     parts = CostModel(load_config("gpt3_1_3b"), H100S)
-    twice = 2 * parts.seconds("layer", parts.share(LayerStrategy(), 1, 2))
+    twice = 2 * parts.seconds("layer", parts.shard(LayerStrategy(), 1, 2))
     found = [Measurement("layer", 1, "none", 2, twice, attention="cudnn", unrolled=True)]
     for settings in {"data__reset_attention_mask": True}, {"compiler__unroll_layers": False}:
         modelled = priced(**settings).seconds["layers"]

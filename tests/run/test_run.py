@@ -18,7 +18,7 @@ import pytest
 from jaxgpt.checkpoint.format import find_checkpoint, read_weights
 from jaxgpt.cli import main
 from jaxgpt.config import load_config
-from jaxgpt.model.context import AttentionChoice
+from jaxgpt.model.attention import AttentionChoice
 from jaxgpt.model.counts import flops_per_token
 from jaxgpt.run import run_job
 from jaxgpt.run.start import find_start, open_run_data

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from jaxgpt.config import OptimizerConfig
-from jaxgpt.optim.optimizers import apply_gradients
 from jaxgpt.parallel.strategy import LayerStrategy
 from jaxgpt.train.check import LossCheck, check_loss
 from jaxgpt.train.loss_scale import adjust_scale
 from jaxgpt.train.state import CLOCK_BASE, Counters, initial_counters
 from jaxgpt.train.strategy import strategy_from_config
+from jaxgpt.train.update import apply_gradients
 from tests.layouts import EOD, GPT2, assert_same_bits, largest_difference, make_trainer, random_tokens, random_weights
 from tests.support import small_config
 
@@ -56,16 +56,16 @@ def test_zero_logits_give_the_log_of_the_unpadded_vocabulary(trainer):
     weights = random_weights(trainer)
     weights["embedding"]["tokens"] *= 0
     state = trainer.init_state(weights)
-    assert state.params["ends"]["embedding"]["tokens"].shape[0] == 512
+    assert state.params["embedding"]["tokens"].shape[0] == 512
     _, metrics = trainer.step(state, trainer.place_batch(random_tokens(trainer.config), 0))
     assert metrics["loss"] == pytest.approx(math.log(257), rel=1e-6)
 
 
 def test_the_state_is_donated_and_the_clock_passes_two_to_the_31(trainer):
     clock = np.array(divmod(2**31 - 3, CLOCK_BASE), np.int32)
-    state = trainer.import_state({"params": random_weights(trainer), "counters": {"clock": clock}})
+    state = trainer.import_state({"params": random_weights(trainer), "optimizer": {"counters": {"clock": clock}}})
     after, metrics = trainer.step(state, trainer.place_batch(random_tokens(trainer.config), 2**33))
-    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state[:3]))
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state[:2]))
     assert after.counters.clock.tolist() == list(divmod(2**31 + 5, CLOCK_BASE))
     assert metrics["lr"] == pytest.approx(trainer.config.optimizer.min_lr)
 
@@ -74,8 +74,7 @@ def test_infinity_in_one_shard_skips_the_step_everywhere(trainer):
     state = trainer.init_state(random_weights(trainer))
     gradients = jax.tree.map(lambda leaf: np.ones(leaf.shape, np.float32), state.params)
     gradients["layers"][0]["mlp"]["up"]["weight"][-1, -1, -1] = np.inf
-    decays, config = jax.tree.map(lambda _: True, gradients), trainer.config.optimizer
-    apply = jax.jit(lambda state, gradients: apply_gradients(state, gradients, 8, decays, config, trainer.schedule))
+    apply = jax.jit(lambda *given: apply_gradients(*given, 8, trainer.optimizer, trainer.schedule, 1.0))
     after, metrics = apply(state, jax.device_put(gradients, trainer.storage.shardings))
     assert metrics["skipped"]
     assert_same_bits(after, state)
@@ -125,9 +124,9 @@ def test_half_precisions_train_under_a_mix(settings):
         state, metrics = trainer.step(state, trainer.place_batch(random_tokens(config), 8 * step))
         history.append(jax.device_get(metrics))
     assert history[0]["loss"] == pytest.approx(math.log(257), abs=0.1) and history[-1]["loss"] < 3.5
-    assert {leaf.dtype for leaf in jax.tree.leaves(state[:3])} == {np.dtype("float32")}
+    assert {leaf.dtype for leaf in jax.tree.leaves((state.params, state.optimizer["nu"]))} == {np.dtype("float32")}
     skipped = sum(metrics["skipped"] for metrics in history)
-    assert state.counters.adam_steps == 25 - skipped
+    assert state.optimizer["counters"]["adam_steps"] == 25 - skipped
     if config.train.precision == "fp16":
         assert skipped >= 2 and history[-1]["loss_scale"] == 2**24 / 2 ** (skipped - 1)
     else:
@@ -158,7 +157,10 @@ def test_a_whole_state_passes_through_every_kind_of_layout_unchanged():
     ]
     params, mu, nu = (random_weights(trainers[0], seed) for seed in range(3))
     counters = {name: value + 3 for name, value in initial_counters(config().optimizer).items()}
-    exported = expected = {"params": params, "optimizer": {"mu": mu, "nu": nu}, "counters": counters}
+    exported = expected = {
+        "params": params,
+        "optimizer": {"mu": mu, "nu": nu, "counters": counters | {"adam_steps": np.int32(7)}},
+    }
     for trainer in trainers:
         state = trainer.import_state(jax.device_get(exported))
         for leaf, abstract in zip(jax.tree.leaves(state), jax.tree.leaves(trainer.abstract_state()), strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgpt.compat.huggingface.families import GPT2, NEOX, Family
 from jaxgpt.config import ModelConfig
-from jaxgpt.model.parts import Gpt
+from jaxgpt.model.gpt import Gpt
 
 
 @dataclass(frozen=True)

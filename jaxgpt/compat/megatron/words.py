@@ -1,6 +1,7 @@
 """From command-line words to flags and their values. Every fault in them is named at once."""
 
 import difflib
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,8 +17,13 @@ def _spelling(name: str) -> str:
     return name.replace("_", "-")
 
 
-_NATIVE = [value(f"--config.{key}", key) for key in SETTINGS]
-_BY_SPELLING = {_spelling(name): flag for flag in (*FLAGS, *_NATIVE) for name in flag.names}
+@functools.cache
+def _by_spelling(keys: tuple[str, ...]) -> dict[str, Flag]:
+    """Extensions add to the config's keys."""
+    flags = (*FLAGS, *(value(f"--config.{key}", key) for key in keys))
+    return {_spelling(name): flag for flag in flags for name in flag.names}
+
+
 _FEATURE_OF_VALUE = {
     (name, word.lower()): feature.name
     for feature in FEATURES
@@ -90,7 +96,8 @@ def _group(words: Sequence[str]) -> list[list[str]]:
 
 
 def _find(name: str) -> Flag:
-    flag = _BY_SPELLING.get(_spelling(name))
+    known = _by_spelling(tuple(SETTINGS))
+    flag = known.get(_spelling(name))
     if flag is None:
         if " " in name:
             raise UserError(f"{name!r} arrived as one word. Take the quotes from around it.")
@@ -99,8 +106,8 @@ def _find(name: str) -> Flag:
         if _spelling(name) in _ELSEWHERE:
             raise UserError(f"{name} {_ELSEWHERE[_spelling(name)]}")
         # Most unknown flags are real ones of some fork, and a flag that merely looks like them is bad advice.
-        close = difflib.get_close_matches(_spelling(name), _BY_SPELLING, n=1, cutoff=0.88)
+        close = difflib.get_close_matches(_spelling(name), known, n=1, cutoff=0.88)
         fork = "If it is a fork's own, read there whether it changes the maths."
-        fix = f"Did you mean {_BY_SPELLING[close[0]].name}?" if close else fork
+        fix = f"Did you mean {known[close[0]].name}?" if close else fork
         raise UserError(f"{name} is unknown. {fix}")
     return flag

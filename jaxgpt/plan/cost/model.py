@@ -12,16 +12,17 @@ from jaxgpt.config import Config
 from jaxgpt.kernels.attention import KERNELS
 from jaxgpt.model.attention import choose_attention
 from jaxgpt.model.fp8 import require_fp8_hardware
+from jaxgpt.model.gpt import Gpt
 from jaxgpt.model.unrolling import choose_unrolling
+from jaxgpt.optim.sharded import Optimizer
 from jaxgpt.parallel.strategy import LayerStrategy, domino_pieces
 from jaxgpt.plan.cost import compute, memory
-from jaxgpt.plan.cost.share import Share
+from jaxgpt.plan.cost.shard import DeviceShard
 from jaxgpt.plan.cost.traffic import Traffic, tensor_group
 from jaxgpt.plan.profiles.model import Measurement
 
 _SECONDS = {"layer": compute.layer_seconds, "embedding": compute.embedding_seconds, "head": compute.head_seconds}
 _WORKING = {"layer": memory.layer_working, "embedding": memory.embedding_working, "head": memory.head_working}
-_MATRICES_IN_A_LAYER = 4
 
 
 class Cost(NamedTuple):
@@ -34,7 +35,7 @@ class Cost(NamedTuple):
     run_start: Any
     """For a layer: what a run of them pays once, since ZeRO's first gather and last scatter hide behind nothing."""
     embedding: Any
-    """For the ends: the part of those three that the first stage bears."""
+    """For the vocabulary: the part of those three that the first stage bears."""
     # Seconds for each step.
     reduction: Any
     optimizer: Any
@@ -64,6 +65,7 @@ class CostModel:
     def __init__(self, config: Config, hardware: HardwareProfile, measurements: Sequence[Measurement] = ()) -> None:
         self.config, self.hardware, self.traffic = config, hardware, Traffic(hardware)
         require_fp8_hardware(config, hardware.device, hardware.capability)
+        self.gpt, self.optimizer = Gpt(config.model), Optimizer(config)
         self.attention = choose_attention(config, hardware.capability)
         self._ratios: dict[tuple[str, str], dict[tuple[str, int], dict[int, float]]] = {}
         self.measurements = measurements
@@ -79,98 +81,122 @@ class CostModel:
             "what compiler.unroll_layers changes in a pipeline": config.compiler.unroll_layers,
             "the time of deterministic kernels": is_gpu and config.compiler.deterministic,
             "how much slower matmuls are without TF32": is_gpu and exact and not self.measurements,
+            "the time of an extension's own elementwise work": any(kind.extensions for kind in self.gpt.kinds)
+            and not self.measurements,
+            "the time and memory of train.loss": config.train.loss != "cross_entropy",
+            "the optimizer's own matmuls, collectives and working memory": not self.optimizer.is_elementwise,
         }
         return [name for name, applies in settings.items() if applies]
 
-    def share(self, strategy: LayerStrategy, stage_devices: int, rows: int, domino: int = 1, stages: int = 1) -> Share:
+    def shard(
+        self, strategy: LayerStrategy, stage_devices: int, rows: int, domino: int = 1, stages: int = 1
+    ) -> DeviceShard:
         """`rows` is a micro-batch over all replicas."""
         data, pieces = stage_devices // strategy.tensor, domino_pieces(domino, strategy.tensor)
         config = self.config
         unrolling = choose_unrolling(config, stages, rows // data, self.hardware.capability is not None)
-        return Share(
-            *(config.model, config.train.precision, self.attention.kernel, strategy, data, rows // data, pieces),
+        return DeviceShard(
+            *(
+                self.gpt,
+                self.optimizer,
+                config.train.precision,
+                self.attention.kernel,
+                strategy,
+                data,
+                rows // data,
+                pieces,
+            ),
             documents=config.data.reset_attention_mask,
             fp8=config.train.fp8,
             unrolled=unrolling.is_on and stages == 1,
         )
 
-    def layer(self, share: Share) -> Cost:
-        seconds, full = self.seconds("layer", share), share.strategy.recompute == "full"
-        # The branches' inputs are gathered again for the weights' gradients, unless Domino kept them.
-        regathers = 0 if share.pieces > 1 and not full else 2
-        tensor = self.traffic.tensor(share, sums=4 + full, copies=4, regathers=regathers)
-        data = self._layer_data_traffic(share)
-        held = memory.layer_held(share)
+    def of_each_kind(self, shard: DeviceShard) -> list[DeviceShard]:
+        """For each layer of a period."""
+        return (
+            [dataclasses.replace(shard, kind=kind) for kind in self.gpt.pattern] if len(self.gpt.kinds) > 1 else [shard]
+        )
+
+    def period(self, shard: DeviceShard) -> Cost:
+        first, *rest = costs = list(map(self.layer, self.of_each_kind(shard)))
+        working = max(cost.working for cost in costs)
+        return Cost(*np.sum(costs, axis=0))._replace(run_start=first.run_start, working=working) if rest else first
+
+    def layer(self, shard: DeviceShard) -> Cost:
+        seconds, tensor, data = self.seconds("layer", shard), self.traffic.layer(shard), self._layer_data_traffic(shard)
+        held = shard.layer
         return Cost(
             compute=seconds,
-            tensor_traffic=self.traffic.exposed(tensor, seconds, 1 - 1 / share.pieces),
+            tensor_traffic=self.traffic.exposed(tensor, seconds, 1 - 1 / shard.pieces),
             data_traffic=self.traffic.exposed(data, seconds),
             run_start=data,
             embedding=0.0,
-            reduction=self.traffic.each_step(share, share.layer_matrices, share.layer_vectors, calls=0),
+            reduction=self.traffic.each_step(shard, held, calls=0),
             optimizer=compute.optimizer_seconds(held.state, held.weights + held.gradients, self.hardware),
-            **held._asdict(),
-            kept=memory.layer_kept(share) * self._ratio("kept_bytes", "layer", share),
-            working=self._working("layer", share),
+            state=held.state,
+            weights=held.weights,
+            gradients=held.gradients,
+            kept=memory.layer_kept(shard) * self._ratio("kept_bytes", "layer", shard),
+            working=self._working("layer", shard),
         )
 
-    def ends(self, share: Share, stages: int) -> Cost:
-        """Every stage holds them, so their gradients are also summed over the stages."""
-        traffic, vectors = self.traffic, 2 * share.model.hidden_size
-        held = memory.held(share, share.end_matrices, vectors)
-        one_way = traffic.tensor(share, sums=1, copies=1)
-        softmax = traffic.seconds("all_reduce", 12 * share.tokens, tensor_group(share.strategy, share.data), calls=2)
-        lookup = self.seconds("embedding", share)
-        lookup_traffic = traffic.each_micro_batch(share, share.table + share.position_table, gathers=1, calls=1)
-        lingering = memory.head_lingering(share, stages)
-        across = traffic.seconds("all_reduce", held.state / 3, Group(stages, self.hardware.devices // stages))
+    def vocabulary(self, shard: DeviceShard, stages: int) -> Cost:
+        """The embedding and the head. Every stage holds them, so their gradients are also summed over the stages."""
+        traffic, held, one_way = self.traffic, shard.vocabulary, self.traffic.sum_and_copy(shard)
+        softmax = traffic.seconds("all_reduce", 12 * shard.tokens, tensor_group(shard.strategy, shard.data), calls=2)
+        lookup = self.seconds("embedding", shard)
+        lookup_traffic = traffic.each_micro_batch(shard, shard.embedding.matrices, gathers=1, calls=1)
+        lingering = memory.head_lingering(shard, stages)
+        across = traffic.seconds("all_reduce", 4 * held.masters, Group(stages, self.hardware.devices // stages))
         return Cost(
-            compute=lookup + self.seconds("head", share),
+            compute=lookup + self.seconds("head", shard),
             tensor_traffic=2 * one_way + softmax,
-            data_traffic=lookup_traffic + traffic.each_micro_batch(share, share.table, gathers=1, calls=1),
+            data_traffic=lookup_traffic + traffic.each_micro_batch(shard, shard.table, gathers=1, calls=1),
             run_start=0.0,
             embedding=lookup + one_way + lookup_traffic,
-            reduction=traffic.each_step(share, share.end_matrices, vectors, calls=1) + across,
+            reduction=traffic.each_step(shard, held, calls=1) + across,
             optimizer=compute.optimizer_seconds(held.state, held.weights + held.gradients, self.hardware),
-            **held._asdict(),
+            state=held.state + self.optimizer.replicated_bytes,
+            weights=held.weights,
+            gradients=held.gradients,
             kept=lingering,
-            working=max(self._working("head", share), self._working("embedding", share), lingering) - lingering,
+            working=max(self._working("head", shard), self._working("embedding", shard), lingering) - lingering,
         )
 
-    def seconds(self, part: str, share: Share) -> float:
+    def seconds(self, part: str, shard: DeviceShard) -> float:
         # A part that was not measured is taken to be as far from the model as a layer is.
         measured = part if ("seconds", part) in self._ratios else "layer"
-        return _SECONDS[part](share, self.hardware) * self._ratio("seconds", measured, share)
+        return _SECONDS[part](shard, self.hardware) * self._ratio("seconds", measured, shard)
 
-    def _working(self, part: str, share: Share) -> float:
-        return _WORKING[part](share) * self._ratio("working_bytes", part, share)
+    def _working(self, part: str, shard: DeviceShard) -> float:
+        return _WORKING[part](shard) * self._ratio("working_bytes", part, shard)
 
-    def _layer_data_traffic(self, share: Share) -> float:
-        return self.traffic.each_micro_batch(share, share.layer_matrices, gathers=2, calls=_MATRICES_IN_A_LAYER)
+    def _layer_data_traffic(self, shard: DeviceShard) -> float:
+        return self.traffic.each_micro_batch(shard, shard.layer.matrices, gathers=2, calls=shard.layer.matrix_count)
 
     def _learn(self, found: Measurement) -> None:
         strategy = LayerStrategy(found.tensor, zero=3 if found.zero3_devices > 1 else 0, recompute=found.recompute)
-        share = self.share(strategy, found.tensor * found.zero3_devices, found.micro_batch_size * found.zero3_devices)
-        kernel = KERNELS[found.attention] if found.attention else share.attention
-        unrolled = share.unrolled if found.unrolled is None else found.unrolled
-        share = dataclasses.replace(share, attention=kernel, unrolled=unrolled, documents=False)  # it had no masks
+        shard = self.shard(strategy, found.tensor * found.zero3_devices, found.micro_batch_size * found.zero3_devices)
+        kernel = KERNELS[found.attention] if found.attention else shard.attention
+        unrolled = shard.unrolled if found.unrolled is None else found.unrolled
+        shard = dataclasses.replace(shard, attention=kernel, unrolled=unrolled, documents=False)  # it had no masks
         seconds = found.seconds
         if seconds:
-            seconds = max(seconds - self.traffic.exposed(self._layer_data_traffic(share), seconds), seconds / 2)
-        figures: list[tuple[str, float | None, Callable[[Share], float]]] = [
-            ("seconds", seconds, lambda share: _SECONDS[found.part](share, self.hardware)),
+            seconds = max(seconds - self.traffic.exposed(self._layer_data_traffic(shard), seconds), seconds / 2)
+        figures: list[tuple[str, float | None, Callable[[DeviceShard], float]]] = [
+            ("seconds", seconds, lambda shard: _SECONDS[found.part](shard, self.hardware)),
             ("kept_bytes", found.kept_bytes if found.part == "layer" else None, memory.layer_kept),
             ("working_bytes", found.working_bytes, _WORKING[found.part]),
         ]
         for name, value, modelled in figures:
             if value is not None:
                 series = self._ratios.setdefault((name, found.part), {}).setdefault((found.recompute, found.tensor), {})
-                series[found.micro_batch_size] = value / modelled(share)
+                series[found.micro_batch_size] = value / np.mean(list(map(modelled, self.of_each_kind(shard))))
 
-    def _ratio(self, name: str, part: str, share: Share) -> float:
+    def _ratio(self, name: str, part: str, shard: DeviceShard) -> float:
         if (known := self._ratios.get((name, part))) is None:
             return 1.0
-        recompute, tensor = share.strategy.recompute, share.strategy.tensor
+        recompute, tensor = shard.strategy.recompute, shard.strategy.tensor
         nearest = min(known, key=lambda key: (key[0] != recompute, key[0] == "full", abs(math.log(key[1] / tensor))))
         rows, ratios = zip(*sorted(known[nearest].items()), strict=True)
-        return float(np.interp(math.log(share.rows), np.log(rows), ratios))
+        return float(np.interp(math.log(shard.rows), np.log(rows), ratios))

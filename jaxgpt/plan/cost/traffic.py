@@ -2,45 +2,51 @@
 
 import math
 
-from jaxgpt.cluster.profile import Group, Links
+from jaxgpt.cluster.profile import COLLECTIVES, Group, Links
 from jaxgpt.parallel.strategy import LayerStrategy
-from jaxgpt.plan.cost.share import Share
+from jaxgpt.plan.cost.shard import DeviceShard, Parameters
 
 
 class Traffic(Links):
-    def tensor(self, share: Share, sums: int, copies: int, regathers: int = 0) -> float:
-        """Passes that sum a branch's parts or its gradient's, and that hand out its input or its gradient."""
-        size, group, pieces = share.branch_bytes, tensor_group(share.strategy, share.data), share.pieces
-        if not share.strategy.sequence:
-            return sums * self.seconds("all_reduce", size, group, pieces)
-        gathers = (copies + regathers) * self.seconds("all_gather", size, group, pieces)
-        return gathers + sums * self.seconds("reduce_scatter", size, group, pieces)
+    def layer(self, shard: DeviceShard) -> float:
+        """The tensor collectives of both its passes."""
+        group, trace = tensor_group(shard.strategy, shard.data), shard.both_passes
+        return sum(
+            self.seconds(kind, size, group, shard.pieces)
+            for kind in COLLECTIVES
+            for size in trace.sizes(kind, shard.rows)
+        )
 
-    def each_micro_batch(self, share: Share, parameters: int, gathers: int, calls: int) -> float:
+    def sum_and_copy(self, shard: DeviceShard) -> float:
+        """From the devices' parts to the residual stream, and from that to a copy on each."""
+        kinds = ("reduce_scatter", "all_gather") if shard.strategy.sequence else ("all_reduce",)
+        return sum(self.seconds(kind, shard.branch_bytes, tensor_group(shard.strategy, shard.data)) for kind in kinds)
+
+    def each_micro_batch(self, shard: DeviceShard, parameters: int, gathers: int, calls: int) -> float:
         """ZeRO-2 scatters each fp32 gradient, and ZeRO-3 also gathers the weights for each use."""
-        if share.zero < 2:
+        if shard.zero < 2:
             return 0.0
-        group = data_group(share.strategy, share.data)
-        gather = self.seconds("all_gather", share.width * parameters, group, calls) if share.zero == 3 else 0.0
+        group = data_group(shard.strategy, shard.data)
+        gather = self.seconds("all_gather", shard.width * parameters, group, calls) if shard.zero == 3 else 0.0
         return gathers * gather + self.seconds("reduce_scatter", 4 * parameters, group, calls)
 
-    def each_step(self, share: Share, matrices: int, vectors: int, calls: int) -> float:
+    def each_step(self, shard: DeviceShard, parameters: Parameters, calls: int) -> float:
         """Before the first micro-batch and after the last, with nothing to hide behind."""
-        group = data_group(share.strategy, share.data)
-        seconds = self.seconds("all_reduce", 4 * (vectors + (matrices if share.zero == 0 else 0)), group, calls)
-        if share.zero == 1:
+        group, matrices, vectors = data_group(shard.strategy, shard.data), parameters.matrices, parameters.vectors
+        seconds = self.seconds("all_reduce", 4 * (vectors + (matrices if shard.zero == 0 else 0)), group, calls)
+        if shard.zero == 1:
             seconds += self.seconds("reduce_scatter", 4 * matrices, group, calls)
-        if share.zero in (1, 2):
-            seconds += self.seconds("all_gather", share.width * matrices, group, calls)
+        if shard.zero in (1, 2):
+            seconds += self.seconds("all_gather", shard.width * matrices, group, calls)
         return seconds
 
-    def switch(self, first: Share, second: Share) -> tuple[float, float]:
+    def switch(self, first: DeviceShard, second: DeviceShard) -> tuple[float, float]:
         """Seconds to hand the residual stream to another layout and its gradient back, and the bytes in transit."""
         a, b = first.strategy, second.strategy
         if (a.tensor, a.strided, a.sequence) == (b.tensor, b.strided, b.sequence):
             return 0.0, 0.0
         devices = first.data * a.tensor
-        splits = [devices if share.strategy.sequence else share.data for share in (first, second)]
+        splits = [devices if shard.strategy.sequence else shard.data for shard in (first, second)]
         strided = a.strided or b.strided
         if not strided and splits == [devices, devices]:  # an all-to-all
             size = first.residual_bytes

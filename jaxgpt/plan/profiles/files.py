@@ -13,6 +13,7 @@ from jaxgpt.config import SETTINGS, Config
 from jaxgpt.config.setting import Setting
 from jaxgpt.errors import UserError
 from jaxgpt.kernels.attention import KERNELS
+from jaxgpt.model.counts import tensor_degrees
 from jaxgpt.plan.profiles.model import PARTS, Measurement, ModelProfile, shape_of
 from jaxgpt.util.json_files import check_keys, naming
 from jaxgpt.util.terminal import printable
@@ -38,6 +39,7 @@ _VALUES = SETTINGS | {
     key: Setting(key, default="", meaning="", **rule) for keys, rule in _RULES.items() for key in keys.split()
 }
 _SPEEDS = ("memory_bytes_per_second", "overlap_slowdown", "sharing_slowdown")
+_UNSTATED = {key: SETTINGS[key].default for key in ("train.fp8", "model.block", "model.attention", "model.mlp")}
 _HEADING = ("format", "version", "source")
 
 
@@ -117,7 +119,7 @@ def _measurements(content: Mapping[str, Any], config: Config) -> list[Measuremen
     _values(content, (*_HEADING, "shape", "measurements"), ("device",))
     own = shape_of(config)
     with naming("shape"):
-        shape = {"train.fp8": False} | _values(content["shape"], (), list(own))  # unstated, it was off
+        shape = _UNSTATED | _values(content["shape"], (), list(own))
     for key, value in shape.items():
         if not (math.isclose(value, own[key], rel_tol=0.05) if key == "layer_parameters" else value == own[key]):
             raise UserError(
@@ -127,8 +129,8 @@ def _measurements(content: Mapping[str, Any], config: Config) -> list[Measuremen
     required = ("part", "tensor", "recompute", "micro_batch_size")
     optional = ("seconds", "kept_bytes", "working_bytes", "zero3_devices", "attention", "unrolled")
     found = [Measurement(**entry) for entry in _entries(content, "measurements", required, optional)]
-    if odd := sorted({each.tensor for each in found if config.model.num_query_groups % each.tensor}):
-        logger.warning("This model's heads don't split %s ways, so those measurements are not used.", odd)
+    if odd := sorted({each.tensor for each in found if each.tensor not in tensor_degrees(config.model, each.tensor)}):
+        logger.warning("This model's layers don't split %s ways, so those measurements are not used.", odd)
     return [each for each in found if each.tensor not in odd]
 
 

@@ -28,15 +28,8 @@ from jaxgpt.config import CompilerConfig
 from jaxgpt.kernels.spec import DTYPES
 from jaxgpt.parallel.mesh import avoid_unsafe_cache, build_mesh
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
-from jaxgpt.plan.profiles.timing import (
-    Alive,
-    Tree,
-    Workload,
-    device_seconds,
-    repeats_for,
-    seconds_in_turns,
-    with_progress,
-)
+from jaxgpt.plan.profiles.timing import Alive, Workload, device_seconds, repeats_for, seconds_in_turns, with_progress
+from jaxgpt.util.trees import Tree
 
 GROUP_STATISTICS: dict[str, Callable[[list[float]], float]] = {
     "slowest": max,

@@ -16,24 +16,29 @@ import numpy as np
 from jaxgpt.cluster.hardware import compute_capability
 from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config
-from jaxgpt.errors import UserError, divisors
+from jaxgpt.errors import UserError
 from jaxgpt.explain.compiling import compile_without_gpu
 from jaxgpt.explain.hlo import parse_module
 from jaxgpt.explain.roofline import Rates, price_kernels
 from jaxgpt.explain.structure import StepStructure
+from jaxgpt.kernels.attention import AttentionKernel
 from jaxgpt.kernels.dropout import sample_keys
 from jaxgpt.kernels.spec import DTYPES
-from jaxgpt.model.context import Rows, make_rows
+from jaxgpt.model.context import Context, make_context
+from jaxgpt.model.counts import require_tensor_degree, tensor_degrees
+from jaxgpt.model.fp8 import fp8_format
+from jaxgpt.model.gpt import Gpt
 from jaxgpt.model.loss import weighted_loss
 from jaxgpt.model.recompute import KEPT
+from jaxgpt.model.trace import trace_layer
 from jaxgpt.model.unrolling import choose_unrolling
-from jaxgpt.parallel.stack import Turn
+from jaxgpt.parallel.stack import Chunk
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.auto import default_budget
-from jaxgpt.plan.cost.share import narrowed
 from jaxgpt.plan.profiles.model import Measurement, ModelProfile, shape_of
-from jaxgpt.plan.profiles.timing import Alive, Tree, Workload, repeats_for, seconds_in_turns, with_progress
+from jaxgpt.plan.profiles.timing import Alive, Workload, repeats_for, seconds_in_turns, with_progress
 from jaxgpt.train.step import Trainer
+from jaxgpt.util.trees import Tree
 
 _REPEATS = 2
 
@@ -44,7 +49,7 @@ class Cases:
     max_tensor: int = 8
     recompute: Sequence[str] = tuple(KEPT)
     depths: Sequence[int] = (2,)
-    """Layers in the timed stack. With two depths, a layer's time is their difference."""
+    """Periods of layers in the timed stack. With two depths, a layer's time is their difference."""
     zero3: bool = False
     rounds: int = 5
 
@@ -54,13 +59,14 @@ def measure_model(config: Config, cases: Cases, target: Target | None, alive: Al
     devices = target.devices()[:1] if target else jax.devices()
     if cases.zero3 and len(devices) == 1:
         raise UserError("--zero3 splits a layer over several real devices. Run on those, with no --target, or drop it.")
-    degrees = [t for t in divisors(math.gcd(model.num_query_groups, model.ffn_hidden_size)) if t <= cases.max_tensor]
+    degrees = [t for t in tensor_degrees(model) if t <= cases.max_tensor and can_narrow(config, t)]
     kinds = [*(("layer", recompute) for recompute in cases.recompute), ("embedding", "none"), ("head", "none")]
     wanted = list(itertools.product(degrees, cases.micro_batch_sizes, kinds))
     runs = []
     for tensor, rows, (part, recompute) in with_progress(wanted, "Compiling parts of the model", alive):
         layer = LayerStrategy(zero=3 * (cases.zero3 and part == "layer"), recompute=recompute)
         depths = sorted(set(cases.depths)) if part == "layer" else [1]
+        depths = [depth * len(model.pattern) for depth in depths]
         repeats = repeats_for(rows / tensor, max(cases.micro_batch_sizes), _REPEATS)
         unrolling = choose_unrolling(config, 1, rows, compute_capability(devices[0]) is not None)
         own = narrowed(config, tensor).override({"compiler.unroll_layers": unrolling.is_on})
@@ -82,11 +88,28 @@ def measure_model(config: Config, cases: Cases, target: Target | None, alive: Al
     return ModelProfile(source, kind, shape_of(config), tuple(measurements))
 
 
-def rows_of(config: Config, count: int) -> Rows:
-    """A micro-batch of whole documents, with the config's dropout."""
+def narrowed(config: Config, tensor: int) -> Config:
+    """A model with one tensor rank's heads, MLP channels and vocabulary."""
     model = config.model
-    keys = sample_keys(0, jnp.arange(count)) if model.hidden_dropout or model.attention_dropout else None
-    return make_rows(model, jnp.arange(model.seq_length)[None], None, keys)
+    require_tensor_degree(model, tensor, f"tensor {tensor}")
+    sizes = {
+        key: getattr(model, key) // tensor for key in ("num_attention_heads", "num_query_groups", "ffn_hidden_size")
+    }
+    sizes |= {"kv_channels": model.kv_channels, "vocab_size": -(-model.vocab_size // tensor)}
+    return config.override({f"model.{key}": max(size, 1) for key, size in sizes.items()})
+
+
+def can_narrow(config: Config, tensor: int) -> bool:
+    """Whether that model's layers have the rank's matmuls, as an extension's may not."""
+    pairs = zip(Gpt(narrowed(config, tensor).model).kinds, Gpt(config.model).kinds, strict=True)
+    return all(trace_layer(own).products(1) == trace_layer(whole, tensor=tensor).products(1) for own, whole in pairs)
+
+
+def training_context(config: Config, rows: int, kernel: AttentionKernel) -> Context:
+    """For a micro-batch of whole documents on one device."""
+    model, keys = config.model, sample_keys(0, jnp.arange(rows))
+    how = {"precision": config.train.precision, "fp8": fp8_format(config), "kernel": kernel}
+    return make_context(model, jnp.arange(model.seq_length)[None], keys=keys, **how)
 
 
 class _Run:
@@ -108,7 +131,6 @@ class _Run:
         self.trainer = Trainer(self.config, strategy, eod_token=0, devices=devices)
         self.storage, self.dtype = self.trainer.storage, DTYPES[config.train.precision]
         self.objective = self.trainer.objective()
-        self.mode = self.objective.mode(self.storage.vocabulary)
         self.kept_bytes = 0  # tracing a layer sets it
         self.workload = self._workload(part, repeats)
         if target:
@@ -120,27 +142,32 @@ class _Run:
         self.argument_bytes, self.temporary_bytes = sizes.argument_size_in_bytes, sizes.temp_size_in_bytes
 
     def _workload(self, part: str, repeats: int) -> Workload:
-        model, stored = self.config.model, self.storage.abstract()
-        masters = {"layer": stored["layers"], "embedding": stored["ends"]["embedding"]}.get(part)
-        masters = masters or (stored["ends"]["head"], stored["ends"]["embedding"]["tokens"])
-        totals = jax.tree.map(lambda m: jax.ShapeDtypeStruct(m.sharding.shard_shape(m.shape), m.dtype), masters)
-        if part == "layer":
-            totals = jax.eval_shape(self.objective.form.cut, {"layers": totals})["layers"]
-        matrix_rank = 3 if part == "layer" else 2
-        weights = jax.tree.map(lambda t: t.update(dtype=self.dtype) if t.ndim == matrix_rank else t, totals)
+        model, form = self.config.model, self.objective.form
+        local = jax.tree.map(
+            lambda m: jax.ShapeDtypeStruct(m.sharding.shard_shape(m.shape), m.dtype), self.storage.abstract()
+        )
+        cut = jax.eval_shape(form.cut, local)
+        cast = jax.tree.map(lambda s, m: m if s.declared.fp32 else m.update(dtype=self.dtype), form.sharded, cut)
+        totals, weights = (
+            {"layer": t["layers"], "embedding": t["embedding"], "head": (t["head"], t["embedding"]["tokens"])}[part]
+            for t in (cut, cast)
+        )
         tokens = jax.ShapeDtypeStruct((self.rows, model.seq_length), np.int32)
         x = jax.ShapeDtypeStruct((*tokens.shape, model.hidden_size), np.float32 if model.fp32_residual else self.dtype)
         body = {"layer": self._layers, "embedding": self._embedding, "head": self._head}[part]
         with self.trainer.tracing():
             return Workload(body, (totals, x), (weights, tokens, x), self.trainer.mesh, repeats)
 
+    def _context(self) -> Context:
+        return training_context(self.config, self.rows, self.trainer.attention.kernel)
+
     def _layers(self, carry: Tree, inputs: Tree) -> Tree:
         (totals, _), (weights, _, x) = carry, inputs
-        stack = self.objective.stack(weights, self.mode.layout)
-        contexts = {self.mode.layout: rows_of(self.config, self.rows)}
-        y, stash = stack.forward(x, contexts, stack.new_stash(x, contexts), Turn())
+        layout = self.storage.vocabulary
+        stack, contexts = self.objective.stack(weights, layout), {layout: self._context()}
+        y, stash, _ = stack.forward(x, contexts, stack.new_stash(x, contexts), {}, Chunk())
         self.kept_bytes = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(stash))
-        dx, totals = stack.backward(y, contexts, stash or [], totals, Turn())
+        dx, totals = stack.backward(y, contexts, stash or [], totals, Chunk())
         return totals, dx
 
     def _embedding(self, carry: Tree, inputs: Tree) -> Tree:
@@ -148,7 +175,7 @@ class _Run:
 
         def embed(weights: Tree) -> jax.Array:
             ids = tokens % self.config.model.vocab_size
-            return self.storage.gpt.embedding.bind(weights)(ids, rows_of(self.config, self.rows), self.mode)
+            return self.storage.gpt.embedding.bind(weights)(ids, self._context())
 
         (gradients,) = jax.vjp(embed, totals)[1](dx)  # as in the step, these are summed in fp32
         return jax.tree.map(jnp.add, totals, gradients), embed(weights)
@@ -156,7 +183,7 @@ class _Run:
     def _head(self, carry: Tree, inputs: Tree) -> Tree:
         (totals, _), (weights, tokens, x), size = carry, inputs, self.config.model.vocab_size
         head, table = weights
-        features, pullback = jax.vjp(lambda head, x: self.storage.gpt.head.bind(head).features(x, self.mode), head, x)
+        features, pullback = jax.vjp(lambda head, x: self.storage.gpt.head.bind(head)(x, self._context()), head, x)
         _, (d_features, d_table) = weighted_loss(
             features, table, tokens % size, jnp.ones(tokens.shape), size, (), totals[1]
         )

@@ -13,6 +13,7 @@ _SHAPE_KEYS = (
     *("model.hidden_size", "model.num_attention_heads", "model.num_query_groups", "model.kv_channels"),
     *("model.ffn_hidden_size", "model.seq_length", "model.vocab_size", "model.activation", "train.precision"),
     *("model.attention_dropout", "model.fp32_residual", "model.parallel_residual"),
+    *("model.block", "model.attention", "model.mlp"),
     *("compiler.attention", "compiler.allow_tf32", "train.fp8"),
 )
 
@@ -47,4 +48,5 @@ class ModelProfile:
 
 def shape_of(config: Config) -> dict[str, Any]:
     """What a profile must share with a config to describe it. Depth and batch may differ."""
-    return {key: config[key] for key in _SHAPE_KEYS} | {"layer_parameters": layer_parameters(config.model)}
+    keys = (*_SHAPE_KEYS, *dict(config.model.options))
+    return {key: config[key] for key in keys} | {"layer_parameters": layer_parameters(config.model)}

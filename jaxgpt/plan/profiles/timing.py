@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.progress import track
 
 from jaxgpt.cluster import processes
+from jaxgpt.util.trees import Tree
 
 logger = logging.getLogger(__name__)
-Tree = Any
 T = TypeVar("T")
 Alive = Callable[[str], None] | None
 """Told of each piece of work as it starts, as a watchdog needs."""

@@ -3,14 +3,16 @@
 import dataclasses
 import itertools
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxgpt.config import Config, ModelConfig
 from jaxgpt.errors import UserError, divisors
-from jaxgpt.model.counts import head_flops_per_token, layer_flops_per_token
+from jaxgpt.model.counts import head_flops_per_token, layer_flops_per_token, tensor_degrees
+from jaxgpt.model.gpt import Gpt
+from jaxgpt.model.recompute import KEPT
+from jaxgpt.parallel.schedules import SCHEDULES
 from jaxgpt.parallel.strategy import LayerStrategy, domino_pieces, even_stage_layers
 from jaxgpt.plan.cost.step import GlobalStrategy
 
@@ -31,13 +33,13 @@ class Space:
     strided: Sequence[bool] = (False, True)
     sequence: Sequence[bool] = (False, True)
     zero: Sequence[int] = (0, 1, 2, 3)
-    recompute: Sequence[str] = ("none", "selective", "full")
+    recompute: Sequence[str] = tuple(KEPT)
     vocab_tensor: Sequence[int] = _ANY
     vocab_strided: Sequence[bool] = (False, True)
     vocab_zero: Sequence[int] = (0, 1, 2, 3)
     pipeline: Sequence[int] = _ANY
     virtual_stages: Sequence[int] = (1, 2, 3, 4)
-    schedule: Sequence[str] = ("1f1b", "gpipe")
+    schedule: Sequence[str] = tuple(SCHEDULES)
     domino: Sequence[int] = (1, 2)
     uneven: Sequence[bool] = (False, True)
     """Whether chunks differ in length."""
@@ -57,20 +59,20 @@ class Space:
         """The strategies that store layers as a checkpoint does."""
         return dataclasses.replace(self.only(virtual_stages=[1], uneven=[False]), most_runs=1)
 
-    def frames(self, model: ModelConfig, devices: int) -> Iterator[GlobalStrategy]:
+    def outlines(self, model: ModelConfig, devices: int) -> Iterator[GlobalStrategy]:
         for stages in (stages for stages in divisors(devices) if stages in self.pipeline):
             schedules = self.schedule if stages > 1 else self.schedule[:1]
             divisions = [each for each in self._divisions(model, stages) if (len(set(each)) > 1) in self.uneven]
-            outlines = list(itertools.product(divisions, schedules, self.domino))
+            choices = list(itertools.product(divisions, schedules, self.domino))
             for batch in self.batches:
                 for count in (count for count in divisors(batch) if count in self.micro_batches):
-                    yield from (GlobalStrategy(batch, count, stages, *outline) for outline in outlines)
+                    yield from (GlobalStrategy(batch, count, stages, *choice) for choice in choices)
 
     def layers(self, model: ModelConfig, stage_devices: int, rows: int, domino: int) -> list[LayerStrategy]:
         """What a layer can do with a micro-batch of `rows`."""
         degrees = [
             tensor
-            for tensor in divisors(math.gcd(stage_devices, model.num_query_groups, model.ffn_hidden_size))
+            for tensor in tensor_degrees(model, stage_devices)
             if tensor in self.tensor
             and stage_devices // tensor in self.data
             and rows % (stage_devices // tensor * domino_pieces(domino, tensor)) == 0
@@ -102,17 +104,21 @@ class Space:
 
     def _divisions(self, model: ModelConfig, stages: int) -> Iterator[tuple[int, ...]]:
         """All chunks cost as much as the longest. So for each length, the last, which has the head, gets the least."""
-        layers = model.num_layers
-        head = head_flops_per_token(model) / layer_flops_per_token(model)
+        period = len(Gpt(model).pattern)
+        periods, head = (
+            -(-model.num_layers // period),
+            head_flops_per_token(model) / max(period * layer_flops_per_token(model), 1),
+        )
         for chunks in (stages * each for each in self.virtual_stages if stages > 1 or each == 1):
-            if self.stage_layers is not None:
-                yield from [self.stage_layers] * (len(self.stage_layers) == chunks)
+            if (given := self.stage_layers) is not None:
+                yield from [given] * (len(given) == chunks and not any(count % period for count in given[:-1]))
             elif chunks == 1:
-                yield (layers,)
-            elif chunks <= layers:
-                for longest in range(-(-layers // chunks), layers):
-                    last = max(layers - longest * (chunks - 1), 1)
-                    yield (*even_stage_layers(layers - last, chunks - 1), last)
+                yield (model.num_layers,)
+            elif chunks <= periods:
+                for longest in range(-(-periods // chunks), periods):
+                    last = max(periods - longest * (chunks - 1), 1)
+                    before = (periods - last) * period
+                    yield (*even_stage_layers(before, chunks - 1, period), model.num_layers - before)
                     if last == 1 or longest - last > 2 * head + 1:
                         break
 

@@ -1,17 +1,23 @@
 """Whether a shape tiles well on a GPU, and nearby shapes that tile better. These are rules of thumb, not timings."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
+
 from jaxgpt.config import Config, ModelConfig
 from jaxgpt.errors import divisors, nearest, nearest_multiples
-from jaxgpt.kernels.attention import CUDNN
-from jaxgpt.model.counts import flops_per_token, parameter_count
+from jaxgpt.kernels.attention import BLOCKWISE
+from jaxgpt.model.counts import flops_per_token, parameter_count, tensor_degrees
+from jaxgpt.model.gpt import Gpt
+from jaxgpt.optim.sharded import Optimizer
+from jaxgpt.parallel.sbp import S
 from jaxgpt.parallel.strategy import LayerStrategy
-from jaxgpt.plan.cost.memory import held, layer_kept
-from jaxgpt.plan.cost.share import Share
+from jaxgpt.plan.cost.memory import layer_kept
+from jaxgpt.plan.cost.shard import DeviceShard
 
 _ALIGNMENT = 64
 _TILE = (128, 256)
@@ -42,22 +48,25 @@ class Advisor:
 
     def counts(self, config: Config) -> dict[str, int]:
         """Memory is for one device of a tensor group, with no ZeRO and no pipeline."""
-        model, share = config.model, self._share(config.model, config.train.precision, config.parallel.recompute)
-        matrices, vectors = model.num_layers * share.layer_matrices, model.num_layers * share.layer_vectors
+        model, gpt = config.model, Gpt(config.model)
+        strategy = LayerStrategy(max(tensor_degrees(model, self.tensor)), recompute=config.parallel.recompute)
+        whole = DeviceShard(gpt, Optimizer(config), config.train.precision, BLOCKWISE, strategy, 1, self.rows)
+        layers = [dataclasses.replace(whole, kind=gpt.kinds.index(layer)) for layer in gpt.layers]
+        parameters = [whole.vocabulary, *(each.layer for each in layers)]
         return {
             "parameters": parameter_count(model),
             "flops_per_token": flops_per_token(model),
-            "parameter_bytes": int(sum(held(share, matrices + share.end_matrices, vectors))),
-            "activation_bytes": int(model.num_layers * layer_kept(share)),
+            "parameter_bytes": sum(each.state + each.weights + each.gradients for each in parameters),
+            "activation_bytes": int(sum(map(layer_kept, layers))),
         }
 
     def checks(self, model: ModelConfig) -> list[Check]:
-        tensor, share, groups = self.tensor, self._share(model), model.num_query_groups
+        tensor, groups = self.tensor, model.num_query_groups
         heads = Check("heads divide by the tensor degree", True, f"{groups} key-value heads, tensor {tensor}")
         if groups % tensor:
             fix = f"use tensor {nearest(tensor, divisors(groups))}, or {nearest_multiples(groups, tensor)} heads"
             heads = Check(heads.rule, False, f"{heads.finding}: {fix}")
-        padded = share.vocabulary_rows * tensor
+        padded = model.vocab_size + -model.vocab_size % (model.make_vocab_size_divisible_by * tensor)
         vocabulary = _aligned("vocabulary / tensor", padded, tensor)
         if padded != model.vocab_size:
             vocabulary = vocabulary._replace(finding=f"{model.vocab_size} is padded for you to {vocabulary.finding}")
@@ -65,7 +74,7 @@ class Advisor:
             vocabulary = vocabulary._replace(finding=f"{padded}: set model.make_vocab_size_divisible_by=128")
         found = [
             vocabulary,
-            _aligned("micro-batch x sequence", share.tokens),
+            _aligned("micro-batch x sequence", self.rows * model.seq_length),
             _aligned("head size", model.kv_channels),
             _aligned("hidden size / tensor", model.hidden_size, tensor),
             _aligned("MLP width / tensor", model.ffn_hidden_size, tensor),
@@ -77,7 +86,9 @@ class Advisor:
             finding = f"{model.ffn_hidden_size}; {usual} is the nearest that tiles"
             found.append(Check("SwiGLU width is near 8/3 x hidden", 0.9 <= ratio <= 1.1, finding))
         name, fill = min(
-            ((name, self._fill(tiles)) for name, tiles, _ in self._matmuls(model)), key=lambda pair: pair[1]
+            ((name, self._fill(tiles)) for name, tiles, _ in self._matmuls(model)),
+            key=lambda pair: pair[1],
+            default=("none", 1.0),
         )
         finding = f"the worst is {name}, whose waves of {_TILE[0]} x {_TILE[1]} tiles are {fill:.0%} full"
         fix = "" if fill >= _FULL_ENOUGH else ": try another micro-batch size"
@@ -86,7 +97,8 @@ class Advisor:
     def wave_fill(self, model: ModelConfig) -> float:
         """How busy the multiprocessors are over a layer's forward matmuls."""
         matmuls = list(self._matmuls(model))
-        return sum(flops for _, _, flops in matmuls) / sum(flops / self._fill(tiles) for _, tiles, flops in matmuls)
+        taken = sum(flops / self._fill(tiles) for _, tiles, flops in matmuls)
+        return sum(flops for _, _, flops in matmuls) / taken if matmuls else 1.0
 
     def alternatives(self, config: Config, count: int = 5) -> list[Alternative]:
         """Shapes within 5% of the parameters that fail fewer checks. Those that change least come first."""
@@ -127,25 +139,17 @@ class Advisor:
     def _failed(self, model: ModelConfig) -> int:
         return sum(not check.passed for check in self.checks(model))
 
-    def _share(self, model: ModelConfig, precision: str = "bf16", recompute: str = "none") -> Share:
-        return Share(model, precision, CUDNN, LayerStrategy(self.tensor, recompute=recompute), 1, self.rows)
-
     def _matmuls(self, model: ModelConfig) -> Iterator[tuple[str, int, float]]:
-        """Each one's name, output tiles and FLOPs a token."""
-        hidden, attention = model.hidden_size, model.num_attention_heads * model.kv_channels / self.tensor
-        qkv = attention + 2 * model.num_query_groups * model.kv_channels / self.tensor
-        mlp, tokens = model.ffn_hidden_size / self.tensor, self.rows * model.seq_length
-        shapes = {
-            "qkv": (hidden, qkv),
-            "output": (attention, hidden),
-            "mlp_up": (hidden, mlp),
-            "mlp_down": (mlp, hidden),
-        }
-        for name, (inputs, outputs) in shapes.items():
+        """Each matrix's name, output tiles and FLOPs a token."""
+        tokens, declarations = self.rows * model.seq_length, [kind.declarations for kind in Gpt(model).kinds]
+        for each in (each for each in jax.tree.leaves(declarations) if each.role == "matrix" and len(each.shape) == 2):
+            inputs, outputs = (
+                size / (self.tensor if each.placement.tensor == S(d) else 1) for d, size in enumerate(each.shape)
+            )
             tiles = min(
                 math.ceil(tokens / rows) * math.ceil(outputs / columns) for rows, columns in (_TILE, _TILE[::-1])
             )
-            yield name, tiles, 2 * inputs * outputs
+            yield each.name.removesuffix(".weight"), tiles, 2 * inputs * outputs
 
     def _fill(self, tiles: int) -> float:
         return tiles / (math.ceil(tiles / self.cores) * self.cores)

@@ -103,8 +103,10 @@ def _curves(runs: Sequence[Run]) -> str:
     keys = ("train.global_batch_size", "train.rampup_batch_size", "model.seq_length")
     sizes = {tuple(run.settings[key] for key in keys) for run in runs}
     by_tokens = len(sizes) > 1  # their steps are not alike
-    sets = dict.fromkeys(metric for run in runs for metric in run.series if metric.startswith("valid_loss/"))
-    charts = _CHARTS | {metric: (f"Validation loss on {metric.partition('/')[2]}", "linear", True) for metric in sets}
+    named = dict.fromkeys(metric for run in runs for metric in run.series if "/" in metric)
+    charts = _CHARTS | {
+        metric: (metric.replace("valid_loss/", "Validation loss on "), "linear", True) for metric in named
+    }
     drawn = {
         metric: [
             Curve(run.tokens_at(series.steps) if by_tokens else series.steps, series.values, _colour(runs, run))

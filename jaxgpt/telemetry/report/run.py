@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgpt.config.load import WORKDIR_FORMAT
-from jaxgpt.config.schema import GROUPS, flatten
+from jaxgpt.config.schema import flatten
 from jaxgpt.errors import UserError
 from jaxgpt.telemetry.records import Record, parse_record
 from jaxgpt.util.json_files import check_format, read_json_object
@@ -79,7 +79,7 @@ def _read_run(workdir: Path, name: str) -> Run:
     sample = workdir / "sample.txt"
     return Run(
         name,
-        flatten({group: content[group] for group in (*GROUPS, "versions") if group in content}),
+        flatten({group: keys for group, keys in content.items() if isinstance(keys, dict) and group != "run"}),
         content["run"],
         series,
         {key.removeprefix("time_"): float(spent or 0) for key, spent in last.items() if key.startswith("time_")},

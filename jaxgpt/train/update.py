@@ -1,0 +1,32 @@
+"""From gradients to the next state: schedules, clipping and the optimizer. A non-finite gradient changes nothing."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgpt.optim.schedule import Schedule
+from jaxgpt.optim.sharded import ShardedOptimizer
+from jaxgpt.train.state import CLOCK_BASE, TrainState
+from jaxgpt.util.trees import Tree
+
+
+@jax.named_scope("optimizer")
+def apply_gradients(
+    state: TrainState, gradients: Tree, samples: jax.Array, optimizer: ShardedOptimizer, schedule: Schedule, clip: float
+) -> tuple[TrainState, dict[str, jax.Array]]:
+    """`samples` is how far the step moves the schedules, and `clip` the greatest norm, or 0."""
+    high, low = state.counters.clock
+    clock = high.astype(jnp.float32) * CLOCK_BASE + low
+    rate, weight_decay = schedule.learning_rate(clock), schedule.weight_decay(clock)
+
+    norm = optax.tree.norm(gradients)
+    finite = jnp.isfinite(norm)
+    if clip:
+        gradients = optax.tree.scale(jnp.minimum(1, clip / (norm + 1e-6)), gradients)
+
+    counters = state.counters._replace(
+        clock=jnp.stack([high + (low + samples) // CLOCK_BASE, (low + samples) % CLOCK_BASE])
+    )
+    stepped = TrainState(*optimizer.update(state.params, state.optimizer, gradients, rate, weight_decay), counters)
+    metrics = {"lr": rate, "weight_decay": weight_decay, "grad_norm": norm, "skipped": ~finite}
+    return optax.tree.where(finite, stepped, state), metrics
