@@ -1,12 +1,31 @@
-"""The model families: how each spells our settings in config.json, and names our parameters."""
+"""The model families: how each spells our settings in config.json, and names and lays out our parameters.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+A family is one declaration here, and its place in `FAMILIES`. No other module tells one family from another.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jaxgpt.config import ModelConfig
+
+
+class LaterKey(NamedTuple):
+    """A key of config.json that transformers 4.28 does not obey."""
+
+    key: str
+    since: int
+    """The first minor version that does."""
+    changes_logits: Callable[[ModelConfig], bool]
 
 
 @dataclass(frozen=True)
 class Family:
+    """One architecture of transformers.
+
+    Of a setting in neither `keys` nor `fixed` it has only the default, but RoPE can be stretched unless that is fixed.
+    """
+
     title: str
     architecture: str
     keys: Mapping[str, tuple[str, Any]]
@@ -22,8 +41,28 @@ class Family:
     """The prefix of every name but the head's. Files of the model without its head leave it out."""
     layer: str
     modules: Mapping[str, str]
-    """Our module: theirs. Several, between spaces, hold the queries, keys and values."""
+    """Our module: theirs. Several, between spaces, hold the queries, keys and values.
+
+    Ours that name the same one are equal parts of its outputs, in the order of this mapping.
+    """
     head: str
+    has_outputs_first: bool = True
+    """Whether a linear's weight is (out, in), as in PyTorch. Ours is (in, out)."""
+    has_qkv_by_group: bool = False
+    """Whether one tensor holds each key-value group in turn, like ours, and not all queries, all keys, all values."""
+    mlp_bias_key: str | None = None
+    """Their key for the MLP's biases, if that of `bias` covers only attention's."""
+    embedding_dropout_key: str | None = None
+    """Their key for the embeddings' dropout, if that of `hidden_dropout` covers only the branches. Same default."""
+    older_keys: Mapping[str, str] = field(default_factory=dict)
+    """Our setting: a second key that is written for the engines which look for it, and is never read."""
+    freezes_padding: bool = False
+    """Whether transformers leaves the embedding of `pad_token_id` untrained."""
+    later_keys: Sequence[LaterKey] = ()
+
+    @property
+    def has_rope(self) -> bool:
+        return self.fixed["position_embedding_type"] == "rope"
 
 
 GPT2 = Family(
@@ -42,7 +81,7 @@ GPT2 = Family(
         "attention_dropout": ("attn_pdrop", 0.1),
         "init_method_std": ("initializer_range", 0.02),
     },
-    fixed={"position_embedding_type": "learned_absolute", "normalization": "layernorm", "parallel_residual": False},
+    fixed={"position_embedding_type": "learned_absolute", "normalization": "layernorm", "bias": True},
     required={
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
@@ -65,6 +104,9 @@ GPT2 = Family(
         "head.norm": "ln_f",
     },
     head="lm_head.weight",
+    has_outputs_first=False,
+    embedding_dropout_key="embd_pdrop",
+    older_keys={"max_position_embeddings": "n_ctx"},
 )
 
 LLAMA = Family(
@@ -86,12 +128,7 @@ LLAMA = Family(
         "attention_dropout": ("attention_dropout", 0.0),
         "init_method_std": ("initializer_range", 0.02),
     },
-    fixed={
-        "position_embedding_type": "rope",
-        "rotary_percent": 1.0,
-        "normalization": "rmsnorm",
-        "parallel_residual": False,
-    },
+    fixed={"position_embedding_type": "rope", "rotary_percent": 1.0, "normalization": "rmsnorm"},
     required={"partial_rotary_factor": 1.0, "rope_interleaved": False},
     activation_key="hidden_act",
     activations={"silu": "swiglu", "swish": "swiglu"},
@@ -109,6 +146,16 @@ LLAMA = Family(
         "head.norm": "norm",
     },
     head="lm_head.weight",
+    mlp_bias_key="mlp_bias",
+    freezes_padding=True,
+    later_keys=(
+        LaterKey("rope_scaling", 31, lambda model: model.rotary_interpolation_factor > 1),
+        LaterKey("rope_scaling", 43, lambda model: model.rotary_interpolation_factor < 1),
+        LaterKey("num_key_value_heads", 31, lambda model: model.num_query_groups != model.num_attention_heads),
+        LaterKey("rope_theta", 33, lambda model: model.rotary_base != 10000),
+        LaterKey("mlp_bias", 41, lambda model: model.bias),
+        LaterKey("head_dim", 45, lambda model: model.kv_channels * model.num_attention_heads != model.hidden_size),
+    ),
 )
 
 NEOX = Family(
@@ -130,7 +177,7 @@ NEOX = Family(
         "attention_dropout": ("attention_dropout", 0.0),
         "init_method_std": ("initializer_range", 0.02),
     },
-    fixed={"position_embedding_type": "rope", "normalization": "layernorm"},
+    fixed={"position_embedding_type": "rope", "normalization": "layernorm", "bias": True},
     required={"attention_bias": True},
     activation_key="hidden_act",
     activations={"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"},
@@ -147,6 +194,11 @@ NEOX = Family(
         "head.norm": "final_layer_norm",
     },
     head="embed_out.weight",
+    has_qkv_by_group=True,
+    later_keys=(
+        LaterKey("rope_scaling", 31, lambda model: model.rotary_interpolation_factor > 1),
+        LaterKey("rope_scaling", 45, lambda model: model.rotary_interpolation_factor < 1),
+    ),
 )
 
 FAMILIES = {"gpt2": GPT2, "llama": LLAMA, "gpt_neox": NEOX}

@@ -25,6 +25,8 @@ _BUFFERS = re.compile(r".*\.(attn|attention)\.(masked_)?bias|.*rotary_emb\.inv_f
 
 
 class HuggingFaceModel(StoredModel):
+    """The model in a Hugging Face folder, or in a repository on the hub."""
+
     def __init__(self, name: str) -> None:
         self._repository = Repository(name)
         if not (file := self._repository.find(CONFIG)):

@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgpt.compat.huggingface.families import GPT2, NEOX, Family
+from jaxgpt.compat.huggingface.families import Family
 from jaxgpt.config import ModelConfig
 from jaxgpt.model.parts import Gpt
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """One leaf of our logical tree, and where a family keeps it."""
+
     family: Family
     model: ModelConfig
     path: tuple[str, ...]
@@ -23,6 +25,13 @@ class Parameter:
     @property
     def is_stacked(self) -> bool:
         return self.path[0] == "layers"
+
+    @property
+    def fused_paths(self) -> list[tuple[str, ...]]:
+        """Our parameters that share its tensor, such as a gate and an up projection, in order. Mostly only itself."""
+        modules = self.family.modules
+        theirs = modules.get(".".join(self.path[:-1]))
+        return [(*ours.split("."), self.path[-1]) for ours in modules if modules[ours] == theirs] or [self.path]
 
     def names(self, layer: int = 0) -> list[str]:
         """Their tensors that hold it."""
@@ -35,36 +44,37 @@ class Parameter:
 
     def their_shapes(self) -> list[tuple[int, ...]]:
         *inputs, outputs = self.shape[self.is_stacked :]
-        widths = self._qkv_widths() if len(self.names()) == 3 else [outputs]
+        widths = self._qkv_widths() if len(self.names()) == 3 else [outputs * len(self.fused_paths)]
         return [(width, *inputs) if self._is_transposed else (*inputs, width) for width in widths]
 
-    def to_theirs(self, ours: np.ndarray) -> list[np.ndarray]:
-        """One layer's array, as the tensors of `names`."""
-        parts = [ours]
+    def to_theirs(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """One layer's arrays of `fused_paths`, as the tensors of `names`."""
+        parts = list(arrays)
         if self._is_regrouped:
-            inputs, groups = ours.shape[:-1], self.model.num_query_groups
-            cuts = np.cumsum(self._qkv_widths()[:2]) // groups
-            parts = [part.reshape(*inputs, -1) for part in np.split(ours.reshape(*inputs, groups, -1), cuts, axis=-1)]
-            parts = [np.concatenate(parts, axis=-1)] if self.family is GPT2 else parts
+            inputs, groups = parts[0].shape[:-1], self.model.num_query_groups
+            by_group, cuts = parts[0].reshape(*inputs, groups, -1), np.cumsum(self._qkv_widths()[:2]) // groups
+            parts = [part.reshape(*inputs, -1) for part in np.split(by_group, cuts, axis=-1)]
+        if len(parts) > len(self.names()):
+            parts = [np.concatenate(parts, axis=-1)]
         return [part.T if self._is_transposed else part for part in parts]
 
     def from_theirs(self, tensors: Sequence[np.ndarray]) -> np.ndarray:
+        """One layer's array, from the tensors of `names`."""
         parts = [tensor.T if self._is_transposed else tensor for tensor in tensors]
         if not self._is_regrouped:
-            return parts[0]
+            return np.split(parts[0], len(self.fused_paths), axis=-1)[self.fused_paths.index(self.path)]
         inputs, groups = parts[0].shape[:-1], self.model.num_query_groups
-        parts = np.split(parts[0], 3, axis=-1) if self.family is GPT2 else parts
+        if len(parts) == 1:
+            parts = np.split(parts[0], np.cumsum(self._qkv_widths()[:2]), axis=-1)
         return np.concatenate([part.reshape(*inputs, groups, -1) for part in parts], axis=-1).reshape(*inputs, -1)
 
     @property
     def _is_transposed(self) -> bool:
-        """PyTorch's linears are (out, in). GPT-2's are (in, out), like ours."""
-        return self.path[-1] == "weight" and self.family is not GPT2
+        return self.path[-1] == "weight" and self.family.has_outputs_first
 
     @property
     def _is_regrouped(self) -> bool:
-        """Our columns go group by group, as GPT-NeoX's do. The others have all queries, all keys, all values."""
-        return "qkv" in self.path and self.family is not NEOX
+        return "qkv" in self.path and not self.family.has_qkv_by_group
 
     def _qkv_widths(self) -> list[int]:
         model = self.model

@@ -53,7 +53,7 @@ def needs_description(tokenizer: Tokenizer) -> bool:
 
 
 def _oldest_form(backend: tokenizers.Tokenizer) -> str:
-    """Before 4.45, transformers reads a merge only as one text, which can't be if a piece holds a space."""
+    """tokenizer.json with each merge as one text, as transformers needs before 4.45, unless a piece holds a space."""
     definition = json.loads(backend.to_str())
     merges = [" ".join(pair) for pair in definition["model"].get("merges", ())]
     if merges and all(merge.count(" ") == 1 and not merge.startswith("#version") for merge in merges):

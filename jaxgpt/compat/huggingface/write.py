@@ -1,6 +1,5 @@
 """Export: a folder that transformers loads. Weights go from disk to disk, a part at a time, and never to a device."""
 
-import dataclasses
 import json
 import logging
 import math
@@ -15,10 +14,10 @@ import numpy as np
 import safetensors.numpy
 
 from jaxgpt.checkpoint.stored_model import StoredModel
-from jaxgpt.compat.huggingface.families import LLAMA, Family
+from jaxgpt.compat.huggingface.families import Family
 from jaxgpt.compat.huggingface.files import CONFIG, INDEX, NUMPY_TYPES, WEIGHTS
-from jaxgpt.compat.huggingface.settings import family_of, write_settings
-from jaxgpt.compat.huggingface.tensors import parameters
+from jaxgpt.compat.huggingface.settings import as_written, family_of, write_settings
+from jaxgpt.compat.huggingface.tensors import Parameter, parameters
 from jaxgpt.compat.huggingface.tokenizer_files import needs_description, special_token_ids, tokenizer_files
 from jaxgpt.config import ModelConfig
 from jaxgpt.errors import UserError
@@ -34,7 +33,8 @@ def export_model(model: StoredModel, output: Path, precision: str | None, shard_
     family, precision = family_of(model.config), precision or model.precision
     if output.is_file() or (output.is_dir() and any(not entry.name.startswith(_PARTIAL) for entry in output.iterdir())):
         raise UserError(f"{output} exists and is not an empty folder. Remove it, or choose another --output.")
-    written = _as_written(family, model.config)
+    written = as_written(family, model.config)
+    _report_changes(family, model.config, written)
     files = _small_files(model, family, written, precision)
     count = sum(math.prod(parameter.shape) for parameter in jax.tree.leaves(parameters(family, written)))
     output.mkdir(parents=True, exist_ok=True)
@@ -62,14 +62,12 @@ def export_model(model: StoredModel, output: Path, precision: str | None, shard_
     return {"output": str(output), "architecture": family.architecture, "parameters": count, "precision": precision}
 
 
-def _as_written(family: Family, model: ModelConfig) -> ModelConfig:
-    if family is LLAMA:
-        if model.hidden_dropout:
-            logger.info("Llama has no setting for model.hidden_dropout, which only matters to further training.")
-        return model
-    if not (model.bias and model.norm_bias):
+def _report_changes(family: Family, model: ModelConfig, written: ModelConfig) -> None:
+    for name in ("hidden_dropout", "attention_dropout"):
+        if getattr(model, name) and name not in family.keys:
+            logger.info("%s has no setting for model.%s, which only matters to further training.", family.title, name)
+    if (written.bias, written.norm_bias) != (model.bias, model.norm_bias):
         logger.info("%s always has biases, so the missing ones are written as zeros.", family.title)
-    return dataclasses.replace(model, bias=True, norm_bias=True)
 
 
 def _small_files(model: StoredModel, family: Family, written: ModelConfig, precision: str) -> dict[str, bytes]:
@@ -85,16 +83,22 @@ def _small_files(model: StoredModel, family: Family, written: ModelConfig, preci
 def _tensors(
     model: StoredModel, family: Family, written: ModelConfig, precision: str, count: int
 ) -> Iterator[tuple[str, np.ndarray]]:
-    stored = dict(jax.tree.leaves_with_path(model.lazy_weights()))
+    stored = {tuple(step.key for step in path): leaf for path, leaf in jax.tree.leaves_with_path(model.lazy_weights())}
+    gain_shift = model.config.zero_centered_gain - written.zero_centered_gain
+
+    def layers(path: tuple[str, ...], like: Parameter) -> Iterator[np.ndarray]:
+        array = stored[path] if path in stored else np.zeros(like.shape, np.float32)
+        for ours in each_layer(array) if like.is_stacked else [array[:]]:
+            yield ours + gain_shift if gain_shift and path[-1] == "gain" else ours
+
     with show_progress(count, "parameters") as advance:
-        for path, parameter in jax.tree.leaves_with_path(parameters(family, written)):
-            array = stored[path] if path in stored else np.zeros(parameter.shape, np.float32)
-            for layer, ours in enumerate(each_layer(array) if parameter.is_stacked else [array[:]]):
-                if written.zero_centered_gain and parameter.path[-1] == "gain":
-                    ours = ours + 1
-                for name, tensor in zip(parameter.names(layer), parameter.to_theirs(ours), strict=True):
+        for parameter in jax.tree.leaves(parameters(family, written)):
+            if parameter.path != parameter.fused_paths[0]:  # which writes them all
+                continue
+            for layer, arrays in enumerate(zip(*(layers(p, parameter) for p in parameter.fused_paths), strict=True)):
+                for name, tensor in zip(parameter.names(layer), parameter.to_theirs(arrays), strict=True):
                     yield name, _cast(name, tensor, precision)
-                advance(ours.size)
+                    advance(tensor.size)
 
 
 def _cast(name: str, tensor: np.ndarray, precision: str) -> np.ndarray:
