@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxgpt.explain.hlo import Array, Computation, Groups, Instruction, Module, device_groups, numbers, parse_module
 from jaxgpt.explain.structure import Place, StepStructure, is_layer_scope, scope_names
-from jaxgpt.kernels.flash.ranges import WIDEST_FOR_ONE_WALK
+from jaxgpt.kernels.attention import KERNELS, AttentionKernel, CustomCall
 from jaxgpt.train.step import Trainer
 
 COLLECTIVES = {
@@ -17,12 +17,6 @@ COLLECTIVES = {
     "all-to-all",
     "collective-permute",
     "collective-broadcast",
-}
-# The products of each of our Hopper kernels, by its scope. Both backward ones find the scores again.
-_FLASH_KERNELS = {
-    "flash_forward": ("flash_forward", 2),
-    "flash_dq": ("flash_backward", 3),
-    "flash_dkv": ("flash_backward", 4),
 }
 _MOVES = {"copy", "transpose"}
 _VIEWS = {"parameter", "bitcast", "reshape", "tuple"}
@@ -43,9 +37,13 @@ class Operation(Place):
 @dataclass(frozen=True, kw_only=True)
 class Matmul(Operation):
     kind: str
-    """`dense`, `blockwise` (a product within that attention), or `cudnn` or `flash` with `_forward` or `_backward`."""
+    """`dense`, or an attention kernel's name. A fused kernel's is followed by `_forward` or `_backward`."""
     flops: int
     """Of one run. A fused attention kernel's are for the whole sequence x sequence square, as model FLOPs are."""
+
+    @property
+    def attention_kernel(self) -> AttentionKernel | None:
+        return KERNELS.get(self.kind.removesuffix("_forward").removesuffix("_backward"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,27 +159,23 @@ class _Reader:
 def find_matmul(instruction: Instruction, computation: Computation, place: Place) -> Matmul | None:
     if instruction.opcode not in ("dot", "custom-call"):
         return None
-    target, inputs = instruction.target or "", _inputs(instruction, computation)
-    flash = [_FLASH_KERNELS[name] for name in scope_names(instruction.scope) if name in _FLASH_KERNELS]
-    if target.startswith("__cudnn$fmha"):
-        scores = math.prod(numbers(instruction.find(r'"intermediate_tensor_shape".*?"dimensions": ?\[(.*?)\]')))
-        # The backward kernel finds the scores again, and then has four products of its own.
-        kind, products = ("cudnn_backward", 5) if target.endswith("Backward") else ("cudnn_forward", 2)
-        flops = 2 * products * scores * inputs[0].shape[-1]
-    elif target.startswith("mosaic_gpu") and flash:
-        (kind, products), queries = flash[0], inputs[0]
-        products += flash[0] == _FLASH_KERNELS["flash_dkv"] and queries.shape[-1] > WIDEST_FOR_ONE_WALK
-        flops = 2 * products * queries.size * queries.shape[1]
-    elif target.startswith("__cublas") or not target:
-        contracted, batched = (
-            numbers(instruction.find(rf'lhs_{role}_dim(?:s=\{{|ensions": ?\[)([^\]}}]*)'))
-            for role in ("contracting", "batch")
-        )
-        kind = "blockwise" if batched or any(loop.name == "attention" for loop in place.loops) else "dense"
-        flops = 2 * instruction.arrays[0].size * math.prod(inputs[0].shape[axis] for axis in contracted)
-    else:
+    if not (inputs := _inputs(instruction, computation)):
         return None
-    return Matmul(**_common(instruction, inputs[0], place), kind=kind, flops=flops)
+    target, common = instruction.target or "", _common(instruction, inputs[0], place)
+    if target and not target.startswith("__cublas"):
+        call = CustomCall(target, scope_names(instruction.scope), instruction.attributes, inputs[0].shape)
+        for name, kernel in KERNELS.items():
+            if work := kernel.work_in(call):
+                return Matmul(**common, kind=name + ("_backward" if work.is_backward else "_forward"), flops=work.flops)
+        return None
+    contracted, batched = (
+        numbers(instruction.find(rf'lhs_{role}_dim(?:s=\{{|ensions": ?\[)([^\]}}]*)'))
+        for role in ("contracting", "batch")
+    )
+    loops = [loop.name for loop in place.loops]
+    kind = next((name for name, kernel in KERNELS.items() if kernel.owns_matmul(bool(batched), loops)), "dense")
+    flops = 2 * instruction.arrays[0].size * math.prod(inputs[0].shape[axis] for axis in contracted)
+    return Matmul(**common, kind=kind, flops=flops)
 
 
 def _inputs(instruction: Instruction, computation: Computation) -> list[Array]:

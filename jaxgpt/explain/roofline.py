@@ -13,6 +13,7 @@ from jaxgpt.explain.hlo import Computation, Instruction, Module
 from jaxgpt.explain.kernel_bytes import fusion_bytes
 from jaxgpt.explain.program import COLLECTIVES, Matmul, find_matmul
 from jaxgpt.explain.structure import Place, StepStructure, scope_names
+from jaxgpt.kernels.attention import CallWork
 
 MATMULS, ATTENTION = "matmuls", "attention"
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier"}
@@ -38,8 +39,8 @@ class Rates:
 
     matmul: float = 700e12
     fp8_matmul: float = 1250e12
-    cudnn: float = 450e12
-    flash: float = 250e12
+    attention_scale: float = 1.0
+    """A fused attention kernel runs at this times the rate that it states for an H100."""
     memory: float = 2.8e12
     launch: float = 2e-6
 
@@ -50,7 +51,7 @@ class Rates:
         assert h100 is not None
         compute = card.peak_flops("bf16") / h100.peak_flops("bf16")
         memory = base.memory * card.memory_bytes_per_second / h100.memory_bytes_per_second
-        return cls(compute * base.matmul, compute * base.fp8_matmul, compute * base.cudnn, compute * base.flash, memory)
+        return cls(compute * base.matmul, compute * base.fp8_matmul, compute, memory)
 
 
 class Kernel(NamedTuple):
@@ -116,12 +117,9 @@ def _price(
 
 
 def _with_flops(matmul: Matmul, memory_seconds: float, rates: Rates) -> float:
-    """Attention's FLOPs are stated for the whole square, and causality skips half of it."""
-    if matmul.kind.startswith("cudnn"):
-        return max(matmul.flops / 2 / rates.cudnn, memory_seconds)
-    if matmul.kind.startswith("flash"):
-        # Its rate is for five products backward, as attention's is always quoted, though its two kernels do seven.
-        return matmul.flops / 2 * (5 / 7 if matmul.kind == "flash_backward" else 1) / rates.flash + memory_seconds
+    if (kernel := matmul.attention_kernel) and kernel.is_fused:
+        work = CallWork(matmul.kind.endswith("_backward"), matmul.flops)
+        return kernel.call_seconds(work, rates.attention_scale * kernel.h100_flops_per_second, memory_seconds)
     rate = rates.fp8_matmul if matmul.dtype.startswith("f8") else rates.matmul / (2 if matmul.dtype == "f32" else 1)
     return max(matmul.flops / rate, memory_seconds)
 

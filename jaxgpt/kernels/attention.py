@@ -1,15 +1,21 @@
 """The attention kernels as objects: what each can't serve, what it keeps for the backward pass, and what it costs."""
 
 import abc
+import math
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 
 from jaxgpt.kernels import flash
 from jaxgpt.kernels.blockwise import block_size, blockwise_attention
+from jaxgpt.kernels.flash.ranges import WIDEST_FOR_ONE_WALK
 from jaxgpt.kernels.spec import AttentionSpec
 
 _HALF_PRECISION = "train.precision bf16 or fp16"
+# The products of each of our Hopper kernels, by its scope. Both backward ones find the scores again.
+_FLASH_PRODUCTS = {"flash_forward": 2, "flash_dq": 3, "flash_dkv": 4}
 
 
 class AttentionCost(NamedTuple):
@@ -22,6 +28,24 @@ class AttentionCost(NamedTuple):
     """Memory traffic that does not hide behind them."""
     working_bytes: float
     """What the backward pass holds besides the inputs, the output, its log-sum-exp and the gradients."""
+
+
+class CustomCall(NamedTuple):
+    """A call in a compiled step, as XLA prints it."""
+
+    target: str
+    scopes: Sequence[str]
+    attributes: str
+    first_input: tuple[int, ...]
+    """Its shape."""
+
+
+class CallWork(NamedTuple):
+    """What one call of a fused kernel computes."""
+
+    is_backward: bool
+    flops: int
+    """For the whole sequence x sequence square, as model FLOPs are."""
 
 
 class AttentionKernel(abc.ABC):
@@ -37,6 +61,8 @@ class AttentionKernel(abc.ABC):
     """Whether scores stay on the chip."""
     needs_check: bool = False
     """Whether a run must try it on its own GPU first."""
+    h100_flops_per_second: float
+    """The modelled rate of a fused kernel's calls."""
 
     @abc.abstractmethod
     def obstacle(self, spec: AttentionSpec, capability: float | None) -> str | None:
@@ -48,6 +74,18 @@ class AttentionKernel(abc.ABC):
 
     @abc.abstractmethod
     def cost(self, spec: AttentionSpec, rows: int, heads: int, groups: int) -> AttentionCost: ...
+
+    def work_in(self, call: CustomCall) -> CallWork | None:
+        """What a compiled call computes, or None if it is not this kernel's."""
+        return None
+
+    def owns_matmul(self, is_batched: bool, loops: Sequence[str]) -> bool:
+        """Whether a plain matmul of a compiled step, within loops of these names, is one of this kernel's products."""
+        return False
+
+    def call_seconds(self, work: CallWork, flops_per_second: float, memory_seconds: float) -> float:
+        """A fused call's modelled time. Causality skips half of the square."""
+        return max(work.flops / 2 / flops_per_second, memory_seconds)
 
     @abc.abstractmethod
     def __call__(
@@ -66,6 +104,7 @@ class Cudnn(AttentionKernel):
 
     name = "cudnn"
     forward_primitive = "dot_product_attention_fwd_wrapper"
+    h100_flops_per_second = 450e12
 
     def obstacle(self, spec: AttentionSpec, capability: float | None) -> str | None:
         if capability is None or capability < 8:
@@ -95,6 +134,15 @@ class Cudnn(AttentionKernel):
         # Each pass reads the mask once for each head.
         return AttentionCost(2 * scores * spec.head_size, 0.7, 2 / 7 * 2 * scores * spec.documents, mask)
 
+    def work_in(self, call: CustomCall) -> CallWork | None:
+        if not call.target.startswith("__cudnn$fmha"):
+            return None
+        shape = re.search(r'"intermediate_tensor_shape".*?"dimensions": ?\[(.*?)\]', call.attributes)
+        scores = math.prod(map(int, re.findall(r"\d+", shape[1] if shape else "")))
+        is_backward = call.target.endswith("Backward")
+        products = 5 if is_backward else 2  # the backward call finds the scores again, and has four of its own
+        return CallWork(is_backward, 2 * products * scores * call.first_input[-1])
+
     def __call__(
         self,
         spec: AttentionSpec,
@@ -116,6 +164,7 @@ class Flash(AttentionKernel):
 
     name = "flash"
     needs_check = True
+    h100_flops_per_second = 250e12
 
     def obstacle(self, spec: AttentionSpec, capability: float | None) -> str | None:
         if capability is None or int(capability) != 9:
@@ -132,6 +181,18 @@ class Flash(AttentionKernel):
         padded = (size, length) != (spec.head_size, spec.length)
         moved = 12 * values * (3 if padded else 1)
         return AttentionCost(2 * _scores(spec, rows * heads, flash.BLOCK) * size, 0.35, moved / 7, 8 * values * padded)
+
+    def work_in(self, call: CustomCall) -> CallWork | None:
+        scope = next((name for name in call.scopes if name in _FLASH_PRODUCTS), None)
+        if scope is None or not call.target.startswith("mosaic_gpu"):
+            return None
+        queries = call.first_input
+        products = _FLASH_PRODUCTS[scope] + (scope == "flash_dkv" and queries[-1] > WIDEST_FOR_ONE_WALK)
+        return CallWork(scope != "flash_forward", 2 * products * math.prod(queries) * queries[1])
+
+    def call_seconds(self, work: CallWork, flops_per_second: float, memory_seconds: float) -> float:
+        # Its rate is for five products backward, as attention's is always quoted, though its two kernels do seven.
+        return work.flops / 2 * (5 / 7 if work.is_backward else 1) / flops_per_second + memory_seconds
 
     __call__ = staticmethod(flash.flash_attention)  # type: ignore[assignment]
 
@@ -150,6 +211,9 @@ class Blockwise(AttentionKernel):
         scores = _scores(spec, rows * heads, block)
         gradients = 4 * rows * spec.length * (heads + 2 * groups) * spec.head_size
         return AttentionCost(2 * scores * spec.head_size, 1.0, 8 * scores, gradients + 12 * rows * heads * block**2)
+
+    def owns_matmul(self, is_batched: bool, loops: Sequence[str]) -> bool:
+        return is_batched or "attention" in loops
 
     __call__ = staticmethod(blockwise_attention)  # type: ignore[assignment]
 

@@ -7,6 +7,7 @@ from jaxgpt.cluster.targets import Target
 from jaxgpt.explain.hlo import parse_module
 from jaxgpt.explain.program import read_program
 from jaxgpt.explain.step_time import model_step_time
+from jaxgpt.kernels.attention import KERNELS, CallWork, Cudnn
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.strategy import strategy_from_config
 from tests.explain.test_program import CUBLAS, listing
@@ -64,6 +65,28 @@ def test_our_attention_costs_its_bytes_and_seven_twelfths_of_the_square():
     ]
     time, values = time_of(f"  %q = {queries} parameter(0)\n{''.join(calls)}"), 2 * 4096 * 8 * 128
     assert time.by_kind == pytest.approx({"attention": 7 / 12 * 12 * 4096 * values / 250e12 + 12 * values / MEMORY})
+
+
+def test_cudnn_costs_half_of_its_seven_products():
+    queries, scores = "bf16[2,4096,8,128]", '{"intermediate_tensor_shape":{"dimensions":["2","8","4096","4096"]}}'
+    calls = [
+        f'  %{name} = {queries} custom-call(%q), custom_call_target="__cudnn$fmha{name}", backend_config={scores}\n'
+        for name in ("Softmax", "SoftmaxBackward")
+    ]
+    time = time_of(f"  %q = {queries} parameter(0)\n{''.join(calls)}")
+    assert time.by_kind == pytest.approx({"attention": 7 * 2 * 8 * 4096**2 * 128 / 450e12})
+
+
+def test_a_new_attention_kernel_is_found_and_priced_as_it_states(monkeypatch):
+    class Novel(Cudnn):
+        name, h100_flops_per_second = "novel", 1e12
+
+        def work_in(self, call):
+            return CallWork(False, 10**9 * call.first_input[0]) if call.target == "novel_call" else None
+
+    monkeypatch.setitem(KERNELS, "novel", Novel())
+    time = time_of(ARRAYS + f'  %y = {SQUARE} custom-call(%x), custom_call_target="novel_call"\n')
+    assert time.by_kind == pytest.approx({"attention": 10**9 * N / 2 / 1e12})
 
 
 def test_what_cannot_be_priced_is_named_and_not_free():
