@@ -38,7 +38,7 @@ def is_galvatron_strategy(content: Mapping[str, Any]) -> bool:
 def parse_galvatron_strategy(
     content: Mapping[str, Any], devices: int, num_layers: int, flags: Mapping[str, Any]
 ) -> Strategy:
-    """As in Galvatron, `flags` (config keys that the user set) supply what the file leaves unsaid."""
+    """The file's strategy. As in Galvatron, `flags` (config keys that the user set) supply what it leaves unsaid."""
     check_keys(content, _REQUIRED, (*_OPTIONAL, *_NOT_BUILT))
     for key, (neutral, feature) in _NOT_BUILT.items():
         if set(counts(key, content.get(key, neutral), least=0)) != {neutral}:
@@ -91,12 +91,12 @@ def parse_galvatron_strategy(
 
 
 def default_division(num_layers: int, stages: int) -> tuple[int, ...]:
-    """Galvatron gives the spare layers to the last stage."""
+    """The layers of each stage. Galvatron gives the spare ones to the last."""
     return (*[num_layers // stages] * (stages - 1), num_layers // stages + num_layers % stages)
 
 
 def write_galvatron_strategy(strategy: Strategy, path: str | Path) -> None:
-    """Raises a `UserError`, and writes nothing, if the format can't hold the strategy."""
+    """Write Galvatron's file, or nothing and raise a `UserError` if its format can't hold the strategy."""
     everything = (*strategy.layers, strategy.vocabulary)
     defaults = {layer.zero for layer in everything} - {3}
     lacks = {

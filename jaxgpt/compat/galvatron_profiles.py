@@ -23,7 +23,7 @@ def is_galvatron_profile(content: Mapping[str, Any]) -> bool:
 
 
 def translate_galvatron_profile(content: Mapping[str, Any], path: Path, hosts: int, per_host: int) -> dict[str, Any]:
-    """`hosts` and `per_host` stand in for a file whose name does not give them."""
+    """The content of our own profile. `hosts` and `per_host` stand in where the file's name does not give them."""
     if any(key.startswith(("layertype_", "layernum", "other_memory_")) for key in content):
         return _model(content, path)
     if named := re.search(r"([1-9]\d*)nodes_([1-9]\d*)gpus_per_node", path.name):

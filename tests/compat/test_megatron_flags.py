@@ -408,7 +408,7 @@ def test_every_flag_is_in_one_list_and_every_honoured_one_is_tested():
 
 
 def test_a_flag_with_no_effect_changes_nothing_and_is_listed_once_with_its_reason():
-    neutral = [f"{flag.name} {flag.neutral}" for flag in REFUSED if flag.neutral]
+    neutral = [f"{flag.name} {flag.neutrals[0]}" for flag in REFUSED if flag.neutrals]
     line = " ".join(["--dialect megatron", *(flag.name for flag in NO_EFFECT), *neutral, "--data-impl mmap"])
     assert outcome(line) == outcome("")
     lines = job_of(line).notes[1].split("\n")

@@ -8,7 +8,7 @@ from jaxgpt.errors import UserError
 
 
 def keep_earlier_translation(draft: Draft) -> None:
-    """Only where the checkpoint has the very value that these flags once gave, so a real change still shows."""
+    """Keep each of the checkpoint's values that is just what these flags once gave, so a real change still shows."""
     corrected = {key: was for key, was in draft.earlier.items() if draft[key] != was}
     saved = _settings_to_resume(draft) if corrected else {}
     kept = {key: was for key, was in corrected.items() if key in saved and saved[key] == was}
@@ -22,7 +22,7 @@ def keep_earlier_translation(draft: Draft) -> None:
 
 
 def _settings_to_resume(draft: Draft) -> dict[str, Any]:
-    """Those of the newest checkpoint that can be read. The job reports any that can't."""
+    """The settings of the newest checkpoint that can be read. The job reports any that can't."""
     folders = checkpoint_folders(draft.workdir) if draft.workdir else []
     if not folders and draft["checkpoint.resume_from"]:
         folders = checkpoint_folders(draft["checkpoint.resume_from"])

@@ -51,7 +51,7 @@ def listed_in_files(draft: Draft) -> None:
 
 
 def weighted_splits(draft: Draft) -> None:
-    """BigScience gives each dataset a range of its own. We read datasets whole, or cut one blend at the same places."""
+    """BigScience's datasets, each with a range of its own. We read them whole, or cut one blend at the same places."""
     groups = {split: shares for split in SPLITS if (shares := _shares(draft, f"--{split}-weighted-split-paths"))}
     if not groups:
         return

@@ -30,7 +30,7 @@ KEYS = {
 
 
 def _zero(names: str) -> str:
-    """DeepSpeed reads the keys of stage 3 with or without their prefix."""
+    """The full names of ZeRO's keys. DeepSpeed reads those of stage 3 with or without their prefix."""
     spellings = (spelling for name in names.split() for spelling in (name, name.removeprefix("stage3_")))
     return "".join(f" zero_optimization.{name}" for name in dict.fromkeys(spellings))
 
@@ -146,7 +146,7 @@ def _read(draft: Draft, content: Mapping[str, Any], path: str) -> dict[str, Any]
 
 
 def _is_off(given: Any) -> bool:
-    """False or null; or a section that is not enabled, or has only such sections."""
+    """Whether it is false or null; or a section that is not enabled, or has only such sections."""
     if not isinstance(given, dict):
         return given is False or given is None
     if given.get("enabled") is False:
@@ -168,7 +168,7 @@ def _precision(draft: Draft, stated: dict[str, Any], path: str) -> None:
 
 
 def _loss_scale(draft: Draft, stated: Mapping[str, Any], path: str) -> None:
-    """DeepSpeed scales the loss itself, so what its file leaves out has its default, and not a flag's value."""
+    """Give what the file leaves out DeepSpeed's default, and not a flag's value: it scales the loss itself."""
     for name, default in _DYNAMIC_SCALE.items():
         key = KEYS[name]
         if name not in stated and not draft.is_native(key):
@@ -179,7 +179,7 @@ def _loss_scale(draft: Draft, stated: Mapping[str, Any], path: str) -> None:
 
 
 def _hint(name: str) -> str:
-    """Compared without their section, whose long name would make all of its keys look alike."""
+    """The nearest known key, compared without the section, whose long name would make all its keys look alike."""
     section, _, key = name.rpartition(".")
     beside = (known.rpartition(".") for known in (*KEYS, *_REASONS, *_SECTIONS, *_OPTIMIZER_SECTIONS))
     return did_you_mean(key, [other for its_section, _, other in beside if its_section == section])

@@ -88,7 +88,7 @@ def checkpoints(draft: Draft) -> None:
 
 
 def retention(draft: Draft) -> None:
-    """Each of the two flags keeps the newest checkpoint, and of the older ones every n-th."""
+    """Which checkpoints stay: with either flag the newest, and of the older ones every n-th."""
     if draft.workdir is None:
         return
     name, lasting = "--save-retain-interval", draft.take("--save-retain-interval")

@@ -13,6 +13,8 @@ _SHAPES = {int: "N", float: "X", str: "TEXT", bool: "0|1"}
 
 
 class Condition(NamedTuple):
+    """When a refused flag asks for its feature."""
+
     words: str
     holds: Callable[[Any, str], bool]
     """Takes the config's values by key, and the flag's own value."""
@@ -20,6 +22,8 @@ class Condition(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Flag:
+    """One flag under all its names: how its value is read, and what becomes of it."""
+
     names: tuple[str, ...]
     meaning: str
     """What it does; or, if it is not honoured, why not."""
@@ -42,10 +46,6 @@ class Flag:
     def name(self) -> str:
         return self.names[0]
 
-    @property
-    def neutral(self) -> str | None:
-        return next(iter(self.neutrals), None)
-
     def is_neutral(self, given: Any) -> bool:
         def plain(word: str) -> str:
             return re.sub(r"(?<=\d)\.0*$", "", word)
@@ -64,7 +64,7 @@ class Flag:
 
 
 def value(names: str, *keys: str, shape: str = "", meaning: str = "") -> Flag:
-    """Its value is that of the config keys."""
+    """A flag whose value is that of the config keys."""
     setting = dataclasses.replace(SETTINGS[keys[0]], key=names.split()[0])
     return Flag(
         tuple(names.split()),
@@ -77,19 +77,19 @@ def value(names: str, *keys: str, shape: str = "", meaning: str = "") -> Flag:
 
 
 def switch(names: str, values: Mapping[str, Any], meaning: str = "") -> Flag:
-    """It takes no value, and sets these."""
+    """A flag that takes no value, and sets these config values."""
     meaning = meaning or SETTINGS[next(iter(values))].meaning
     return Flag(tuple(names.split()), meaning, keys=tuple(values), sets=lambda given: values)
 
 
 def choice(names: str, key: str, options: Mapping[str, Any], meaning: str = "") -> Flag:
-    """Each of its options stands for a value of the key, or with None leaves the key unset."""
+    """A flag whose options each stand for a value of the key, or with None leave the key unset."""
     flag = rule(names, tuple(options), key, meaning or SETTINGS[key].meaning)
     return dataclasses.replace(flag, sets=lambda given: {} if options[given] is None else {key: options[given]})
 
 
 def rule(names: str, takes: type | tuple[str, ...] | None, keys: str, meaning: str, least: int | None = 1) -> Flag:
-    """A rule reads it. It takes nothing, one of some words (in any letter case), a list of paths, or a typed value."""
+    """A flag that a rule reads. It takes nothing, one of some words (in any letter case), paths, or a typed value."""
     flag = Flag(tuple(names.split()), meaning, keys=tuple(keys.split()))
     if takes is None:
         return flag
@@ -105,7 +105,7 @@ def rule(names: str, takes: type | tuple[str, ...] | None, keys: str, meaning: s
 
 
 def adjusted(flag: Flag, adjust: Callable[[Any], Any]) -> Flag:
-    """The original gives a meaning to numbers that the key does not take, and `adjust` turns them into the key's."""
+    """The flag, also taking the original's numbers that the key does not. `adjust` turns them into the key's."""
     number = Setting(flag.name, SETTINGS[flag.keys[0]].kind, None, "")
 
     def read(text: str) -> Any:
@@ -116,19 +116,19 @@ def adjusted(flag: Flag, adjust: Callable[[Any], Any]) -> Flag:
 
 
 def off_if_empty(flag: Flag) -> Flag:
-    """An empty value, as in `--wandb-project ""`, leaves its key unset."""
+    """The flag, with an empty value, as in `--wandb-project ""`, leaving its key unset."""
     return dataclasses.replace(
         flag, shape=f"[{flag.shape}]", sets=lambda given: {} if given is True else dict.fromkeys(flag.keys, given)
     )
 
 
 def no_effect(reason: str, names: str) -> list[Flag]:
-    """Those that take a value are written `--name=X`, or `--name=X...`. The others must not swallow a stray word."""
+    """Flags without effect. Only those written `--name=X` or `--name=X...` take a value, so no stray word is lost."""
     return [Flag(spellings, reason, "no effect", shape and f"[{shape}]") for spellings, shape in _listed(names)]
 
 
 def refused(feature: str, names: str, condition: Condition | None = None) -> list[Flag]:
-    """Written as for `no_effect`, but that in place of X may stand the values that ask for nothing: `--name=1|0`."""
+    """Refused flags, written as for `no_effect`. In place of X may stand values that ask for nothing: `--name=1|0`."""
     flags = []
     for spellings, shape in _listed(names):
         neutrals = tuple(word for word in shape.removesuffix("...").split("|") if word not in ("", "X"))

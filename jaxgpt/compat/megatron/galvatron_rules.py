@@ -47,7 +47,7 @@ def model(draft: Draft) -> None:
 
 
 def training(draft: Draft) -> None:
-    """Its scripts state two things twice, and each of its programs reads one of the two."""
+    """Weight decay and the run's length, which Galvatron's scripts state twice. Each of its programs reads one."""
     if (decay := draft.take("--adam_weight_decay")) is not None:
         if draft.values.get("optimizer.weight_decay", decay) == decay:
             draft.set("optimizer.weight_decay", decay, "--adam_weight_decay")

@@ -18,7 +18,8 @@ _FP32_SCORES = "attention scores, softmax and the loss are always fp32"
 _REPORTS = "these are the original's own reports and dumps"
 _OTHER_MODELS = "only the scripts for BERT, T5 and retrievers read them"
 
-_COMPUTE = {
+_OF_ALL_SYSTEMS = {
+    # Computing
     FUSED: """--no-masked-softmax-fusion --no-scaled-masked-softmax-fusion --scaled-masked-softmax-fusion
         --scaled-upper-triang-masked-softmax-fusion=X --bias-gelu-fusion --bias-dropout-fusion --no-bias-swiglu-fusion
         --no-bias-dropout-fusion --no-gradient-accumulation-fusion --no-persist-layer-norm --no-rope-fusion
@@ -50,8 +51,7 @@ _COMPUTE = {
         --lazy-mpu-init=X""",
     "the vocabulary is padded on the devices alone, and padding is never predicted": "--[no|disable]-pad-vocab-size",
     "random numbers follow from the seed and the sample's number": "--no-save-rng --no-load-rng",
-}
-_LAYOUT = {
+    # The layout
     TRAFFIC: """--distributed-backend=X --DDP-impl=X --overlap-grad-reduce --overlap-param-gather
         --overlap-param-gather-with-optimizer-step --[no|disable]-align-grad-reduce --[no-]align-param-gather
         --no-delay-grad-reduce --delay-param-gather --tp-comm-overlap --tp-comm-overlap-cfg=X --tp-comm-overlap-rs-dgrad
@@ -91,8 +91,7 @@ _LAYOUT = {
         --microbatch-group-size-per-virtual-pipeline-stage=X""",
     _LAUNCHER: "--use-tp-pp-dp-mapping",
     "the global batch is never changed: one that does not divide is an error": "--decrease-batch-size-if-needed",
-}
-_DATA = {
+    # Data
     _MAPPED: """--data-impl=X --mmap-warmup --dataloader-type=X --no-mmap-bin-files --no-data-sharding
         --no-create-attention-mask-in-dataloader --num-dataset-builder-threads=X --valid-num-workers=X
         --dataloader-fast-cache-load --dataloader-defer-npy-index-mmap --per-dataset-sequences-path=X
@@ -109,8 +108,7 @@ _DATA = {
     "each validation dataset always gets a loss, under its file's name": """--multiple-validation-sets
         --validation-set-names=X...""",
     "evaluation always counts the last, short batch": "--keep-last",
-}
-_JOB = {
+    # The job
     CHECKPOINTS: """--no-save-optim --async-save --async-strategy=X --async-ckpt-cpu-priority=X
         --async-ckpt-io-priority=X --async-ckpt-use-cpu-shm --use-persistent-ckpt-worker --universal-checkpoint
         --use-dist-ckpt --auto-detect-ckpt-format --ckpt-format=X --[no-]ckpt-fully-parallel-save
@@ -145,8 +143,7 @@ _JOB = {
         --fault-injector-ranks=X --fault-injector-num-ranks=X --fault-injector-fault-types=X
         --fault-injector-fault-probabilities=X --fault-injector-fault-delay=X --fault-injector-delay-start-iteration=X
         --fault-injector-mtti-seconds=X --fault-injector-offset-seconds=X --fault-injector-seed=X""",
-}
-_LOGS = {
+    # Logs
     "TensorBoard gets what `metrics.jsonl` does, at every logged step": """--tensorboard-log-interval=X
         --tensorboard-queue-size=X --log-timers-to-tensorboard --log-memory-to-tensorboard
         --log-batch-size-to-tensorboard --log-validation-ppl-to-tensorboard --log-world-size-to-tensorboard
@@ -168,8 +165,7 @@ _LOGS = {
     "the trace is always JAX's": """--profile-ranks=X... --profile-backward --use-pytorch-profiler
         --pytorch-profiler-collect-shapes --pytorch-profiler-collect-callstack --pytorch-profiler-collect-chakra
         --record-memory-history --memory-snapshot-path=X --record-shapes --nvtx-ranges""",
-}
-_OTHER_PROGRAMS = {
+    # Other programs
     _OTHER_MODELS: """--decoder-num-layers=X --decoder-seq-length=X --pipeline-model-parallel-split-rank=X
         --encoder-tensor-model-parallel-size=X --encoder-pipeline-model-parallel-size=X --mask-prob=X --short-seq-prob=X
         --noise-density=X --mean-noise-span-length=X --bert-no-binary-head --bert-load=X --bert-embedder-type=X
@@ -232,6 +228,6 @@ def _flags(reasons: dict[str, str]) -> list[Flag]:
 
 
 IDLE: list[Flag] = [
-    *_flags(_COMPUTE | _LAYOUT | _DATA | _JOB | _LOGS | _OTHER_PROGRAMS),
+    *_flags(_OF_ALL_SYSTEMS),
     *(flag for dialect, reasons in _OF_ONE_SYSTEM.items() for flag in only_in(dialect, _flags(reasons))),
 ]

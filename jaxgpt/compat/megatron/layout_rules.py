@@ -28,7 +28,7 @@ def stages(draft: Draft) -> None:
 
 
 def _written_layout(draft: Draft, layout: str) -> None:
-    """Such as `Et*3|(tt|)*6L`: `t` is a layer, and `|` ends a chunk."""
+    """Stages in Megatron's notation, such as `Et*3|(tt|)*6L`: `t` is a layer, and `|` ends a chunk."""
     name, text = "--pipeline-model-parallel-layout", layout.replace(",", "")
     for repeated in (r"\(([^)]+)\)\*(\d{1,3})", r"(.)\*(\d{1,3})"):
         text = re.sub(repeated, lambda match: match[1] * int(match[2]), text)
@@ -114,7 +114,7 @@ def recomputation(draft: Draft) -> None:
 
 
 def domino(draft: Draft) -> None:
-    """A split that only the dialect asks for gives way to a micro-batch that can't be halved."""
+    """Check Domino's split. One that only the dialect asks for gives way to a micro-batch that can't be halved."""
     if draft["parallel.domino"] != 2 or draft["parallel.tensor"] == 1 or draft["parallel.strategy"]:
         return
     rows = draft["train.global_batch_size"] // (draft.replicas * (draft["train.accumulation_steps"] or 1))

@@ -8,6 +8,8 @@ from jaxgpt.compat.megatron.flag import Condition, Flag, no_effect, only_in, ref
 
 
 class Feature(NamedTuple):
+    """Something that jaxgpt lacks, and the flags about it."""
+
     name: str
     flags: list[Flag]
     settings: list[Flag]
@@ -33,9 +35,11 @@ _FP8 = Condition("with fp8", lambda config, _: config["train.fp8"])
 _NO_BIASES = Condition("without the other biases", lambda config, _: not config["model.bias"])
 _SHORT = Condition("if shorter than the sequence", _hides_tokens)
 _POSITIONS = "--position-embedding-type"
+_LOADED = "Galvatron's saved initial weights (see `--finetune`)"
 
 # fmt: off
-_MODEL = [
+FEATURES: list[Feature] = [
+    # The model
     _feature(
         "mixture of experts",
         """--num-experts=1|0... --num-experts-switch=X --expert-model-parallel-size=1 --global_ep_deg=1
@@ -139,8 +143,7 @@ _MODEL = [
         --dino-norm-last-layer --dino-warmup-teacher-temp=X --dino-teacher-temp=X
         --dino-warmup-teacher-temp-epochs=X""",
     ),
-]
-_TRAINING = [
+    # Training
     _feature(
         "Muon", "",
         """--muon-momentum=X --muon-no-split-qkv --muon-nesterov --muon-use-nesterov --muon-scale-mode=X
@@ -197,8 +200,7 @@ _TRAINING = [
         --[no-]rl-offload-inference-model-weights-when-idle --[no-]rl-verify-model-weights-swap --[no-]rl-skip-bos-token
         --rl-profile --rl-profile-dir=X --rl-inference-parsers=X...""",
     ),
-]
-_LAYOUT = [
+    # The layout
     _feature(
         "context parallelism", "--context-parallel-size=1 --hybrid-context-parallel --global_cp_deg=1 --vocab_cp=1",
         """--cp-comm-type=X... --hierarchical-context-parallel-sizes=X... --max-seqlen-per-dp-cp-rank=X
@@ -209,8 +211,7 @@ _LAYOUT = [
         """--force-ds-sequence-parallel --ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size=X
         --ds-sequence-parallel-fpdt-offloading""",
     ),
-]
-_DATA = [
+    # Data
     _feature("fill-in-the-middle", "--fim-data",
              """--fim-rate=X --fim-spm-rate=X --fim-split-sample=X --fim-fragment-rate=X --fim-no-prefix=X
              --fim-prefix-token=X --fim-middle-token=X --fim-suffix-token=X --fim-pad-token=X --fim-eod-token=X"""),
@@ -229,8 +230,7 @@ _DATA = [
     _feature("a tiktoken, multimodal or custom tokenizer", "--tokenizer-metadata=X",
              "--tiktoken-pattern=X --tiktoken-num-special-tokens=X --tiktoken-special-tokens=X...",
              {"--tokenizer-type": "TikTokenizer MultimodalTokenizer NullMultimodalTokenizer"}),
-]
-_JOB = [
+    # The job
     _feature("a run that only validates (see `jaxgpt eval`)", "--skip-train --eval-only=X --inference --ds-inference"),
     _feature("a dry run (see `jaxgpt explain`)", "--fake-process-group --use-dataset-only=X"),
     _feature("conversion between Megatron's checkpoints (see `jaxgpt export`)", "--ckpt-convert-format=X",
@@ -239,15 +239,6 @@ _JOB = [
              "--override-ckpt-iteration=X --reset-iteration --no-load-lr-state"),
     _feature("a save on another signal", "--exit-signal=SIGTERM|SIGUSR1|SIGINT|SIGHUP"),
     _feature("settings in YAML", "--yaml-cfg=X"),
-]
-# fmt: on
-_LOADED = "Galvatron's saved initial weights (see `--finetune`)"
-
-FEATURES: list[Feature] = [
-    *_MODEL,
-    *_TRAINING,
-    *_LAYOUT,
-    *_DATA,
-    *_JOB,
     Feature(_LOADED, only_in("galvatron", refused(_LOADED, "--load_params=0")), [], {}),
 ]
+# fmt: on

@@ -30,7 +30,7 @@ def architecture(draft: Draft) -> None:
 
 
 def gelu(draft: Draft) -> None:
-    """Only Megatron's fused bias kernel has the tanh form, and it is off where there are no biases."""
+    """The form of GELU. Only Megatron's fused bias kernel has the tanh one, and it is off without biases."""
     if "model.activation" in draft.values or draft["checkpoint.init_from"]:
         return
     unfused = [draft.take("--no-bias-gelu-fusion"), not draft["model.bias"]]
@@ -41,7 +41,7 @@ def gelu(draft: Draft) -> None:
 
 
 def llama_head(draft: Draft) -> None:
-    """No flag of Domino's Llama script says that its head has weights of its own."""
+    """Untie the head of Domino's Llama, though no flag of its script says so."""
     is_llama = all(draft[key] == LLAMA[key] for key in _LLAMA_SHAPE)
     if not is_llama or "model.tie_embeddings" in draft.values or draft["checkpoint.init_from"]:
         return
@@ -80,7 +80,7 @@ def fp8(draft: Draft) -> None:
 
 
 def batch_schedule(draft: Draft) -> None:
-    """Equal increments at equal distances are a ramp-up."""
+    """A batch that grows by equal increments at equal distances, as a ramp-up."""
     name = "--step-batch-size-schedule"
     if (text := draft.take(name)) is None:
         return
@@ -98,13 +98,13 @@ def batch_schedule(draft: Draft) -> None:
 
 
 def _count(text: str) -> int:
-    """Such as 2.4B; or -1."""
+    """A number written such as 2.4B, or -1 if the text is none."""
     match = re.fullmatch(r"(\d{1,20}\.?\d*(?:E\d\d?)?)([KMBT]?)", text.upper().replace("_", ""))
     return round(float(match[1]) * _SUFFIXES[match[2]]) if match else -1
 
 
 def batch(draft: Draft) -> None:
-    """Megatron's global batch is one micro-batch for each data replica, unless it is stated."""
+    """The global batch: unless it is stated, one micro-batch for each data replica, as in Megatron."""
     if draft["parallel.strategy"] is not None:
         return
     replicas = draft.replicas
@@ -158,7 +158,7 @@ def evaluation(draft: Draft) -> None:
 
 
 def token_limit(draft: Draft) -> None:
-    """Megatron-DeepSpeed ends at the sooner of two lengths, but by default decays over the other one."""
+    """`--train-tokens`. Megatron-DeepSpeed ends at the sooner of two lengths, but by default decays over the other."""
     if (tokens := draft.take("--train-tokens")) is None:
         return
     samples = -(-tokens // draft["model.seq_length"])
@@ -177,7 +177,7 @@ def token_limit(draft: Draft) -> None:
 
 
 def trace(draft: Draft) -> None:
-    """`--profile` alone is Megatron's, with `pt` Megatron-DeepSpeed's, and with a number Galvatron's."""
+    """The traced steps. `--profile` alone is Megatron's, with `pt` Megatron-DeepSpeed's, with a number Galvatron's."""
     if draft.unread.get("--profile") in ("pt", "pt-full"):
         draft.take("--profile")
         draft.set("log.profile_steps", draft.take("--profile_steps", "2,3").replace(",", "-"), "--profile_steps")

@@ -19,7 +19,7 @@ _POSITIONS = {"learned_absolute": "learned_absolute", "rope": "rope", "absolute"
 
 
 def _ramp(text: str) -> str | None:
-    """Python reads 9_765_625 as a number."""
+    """A ramp-up whose numbers may be written as in Python: 9_765_625."""
     return SETTINGS["train.rampup_batch_size"].parse(re.sub(r"(?<=\d)_(?=\d)", "", text))
 
 

@@ -29,6 +29,8 @@ _LEGEND = "\nIn this command: "
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """What a command line asks for, and what to tell the user about it."""
+
     config: Config
     workdir: Path | None
     check_loss: bool
@@ -43,7 +45,7 @@ class Job:
 
 
 def translate(given: Mapping[Flag, Any], devices: int | None) -> Job:
-    """Without `devices`, the job is good for finding faults and for joining the cluster, but its batch is not final."""
+    """The flags' job. Without `devices` it serves to find faults and join the cluster, but its batch is not final."""
     draft = _drafted(given, devices)
     if draft.faults:
         raise UserError("\n".join(draft.faults))
@@ -184,7 +186,7 @@ def _dialect(draft: Draft) -> None:
 
 
 def _missing(draft: Draft) -> list[str]:
-    """Megatron has no default for these, and ours would train something that nobody asked for."""
+    """The absent flags that Megatron has no default for. Ours would train something that nobody asked for."""
     stated = draft.defaults.keys() | draft.values.keys()
     # With a planned layout, a micro-batch does not settle the global one.
     batch = "--micro-batch-size or " * (draft["parallel.strategy"] is None) + "--global-batch-size"

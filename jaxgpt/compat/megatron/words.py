@@ -50,7 +50,7 @@ def parse_words(
             flag = _find(name)
             faults.pop(flag, None)
             if feature := _asked_for(flag, " ".join(values)):
-                fix = f" Only {' or '.join(flag.neutrals)} is accepted." if flag.neutral else ""
+                fix = f" Only {' or '.join(flag.neutrals)} is accepted." if flag.neutrals else ""
                 faults[flag] = refusal(" ".join([name, *values]), feature) + fix
                 continue
             is_native_switch = flag.name.startswith("--config.") and SETTINGS[flag.keys[0]].kind is bool
