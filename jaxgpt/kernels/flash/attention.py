@@ -80,10 +80,10 @@ def _attention(
 def _forward(
     spec: AttentionSpec, interpret: Any, q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any
 ) -> Any:
-    from jaxgpt.kernels.flash import forward
+    from jaxgpt.kernels.flash import forward, scores
 
     _, length, _, size = q.shape
-    inputs = forward.Inputs(_pad(q), _pad(k), _pad(v), _query_hashes(keys, length))
+    inputs = scores.Inputs(_pad(q), _pad(k), _pad(v), hashes=_query_hashes(keys, length))
     output, lse = forward.attend(spec, inputs, key_ranges(*_mask(spec, q, documents)), interpret)
     output = checkpoint_name(output[:, :length, :, :size], "attention")
     lse = checkpoint_name(lse[..., :length], "attention")
@@ -91,13 +91,13 @@ def _forward(
 
 
 def _backward(spec: AttentionSpec, interpret: Any, kept: Any, d_output: jax.Array) -> Any:
-    from jaxgpt.kernels.flash import backward
+    from jaxgpt.kernels.flash import backward, scores
 
     q, k, v, documents, keys, output, lse = kept
     _, length, _, size = q.shape
     delta = (d_output.astype(jnp.float32) * output).sum(axis=-1).swapaxes(1, 2)
     lse, delta, hashes = _pad_positions(lse), _pad_positions(delta), _query_hashes(keys, length)
-    inputs = backward.Inputs(_pad(q), _pad(k), _pad(v), _pad(d_output), lse, delta, hashes)
+    inputs = scores.Inputs(_pad(q), _pad(k), _pad(v), _pad(d_output), lse, delta, hashes)
     mask = _mask(spec, q, documents)
     dq = backward.query_gradient(spec, inputs, key_ranges(*mask), interpret)
     dk, dv = backward.key_value_gradients(spec, inputs, query_ranges(*mask), interpret)

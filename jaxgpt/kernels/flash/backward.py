@@ -5,7 +5,7 @@ of the five products, but needs no atomics, so the result is the same at every r
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,23 +16,8 @@ from jaxgpt.kernels.dropout import drop, fold
 from jaxgpt.kernels.flash import mosaic
 from jaxgpt.kernels.flash.mosaic import PER_COLUMN, PER_ROW, Ref, by_column, by_row, span
 from jaxgpt.kernels.flash.ranges import BLOCK, WIDEST_FOR_ONE_WALK, Ranges
-from jaxgpt.kernels.flash.scores import Walk, exponent_scale
+from jaxgpt.kernels.flash.scores import Inputs, Walk, exponent_scale
 from jaxgpt.kernels.spec import AttentionSpec
-
-
-class Inputs(NamedTuple):
-    """Padded arrays, or inside a kernel references to them. The last three are [rows, heads, length]."""
-
-    q: Any
-    k: Any
-    v: Any
-    d_output: Any
-    lse: Any
-    """In base 2."""
-    delta: Any
-    """Each output's dot product with its gradient."""
-    hashes: Any
-    """Each query's dropout key. None for no dropout."""
 
 
 def query_gradient(spec: AttentionSpec, inputs: Inputs, ranges: Ranges, interpret: Any) -> jax.Array:

@@ -1,7 +1,7 @@
 """The forward kernel: a block of queries keeps a running softmax as it walks over the keys that it sees."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,8 @@ from jaxgpt.kernels.dropout import drop, fold
 from jaxgpt.kernels.flash import mosaic
 from jaxgpt.kernels.flash.mosaic import PER_ROW, Ref, by_row, span
 from jaxgpt.kernels.flash.ranges import BLOCK, Ranges
-from jaxgpt.kernels.flash.scores import Walk, exponent_scale
+from jaxgpt.kernels.flash.scores import Inputs, Walk, exponent_scale
 from jaxgpt.kernels.spec import AttentionSpec
-
-
-class Inputs(NamedTuple):
-    """Padded arrays, or inside the kernel references to them."""
-
-    q: Any
-    k: Any
-    v: Any
-    hashes: Any
-    """[rows, heads, length]: each query's dropout key. None for no dropout."""
 
 
 def attend(spec: AttentionSpec, inputs: Inputs, ranges: Ranges, interpret: Any) -> tuple[jax.Array, jax.Array]:

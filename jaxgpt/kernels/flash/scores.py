@@ -1,6 +1,7 @@
-"""What the three kernels do alike to a tile of scores: the soft cap, the mask and the exponent's scale."""
+"""What the three kernels share: their inputs, and a tile of scores with its soft cap, mask and exponent's scale."""
 
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,22 @@ from jax import lax
 from jaxgpt.kernels.flash.mosaic import PER_ROW, by_row, load, positions, span
 from jaxgpt.kernels.flash.ranges import Ranges
 from jaxgpt.kernels.spec import AttentionSpec
+
+
+class Inputs(NamedTuple):
+    """Padded arrays, or inside a kernel references to them. The last three are [rows, heads, length]."""
+
+    q: Any
+    k: Any
+    v: Any
+    d_output: Any = None
+    """Only the backward kernels have this and the next two."""
+    lse: Any = None
+    """In base 2."""
+    delta: Any = None
+    """Each output's dot product with its gradient."""
+    hashes: Any = None
+    """Each query's dropout key. None for no dropout."""
 
 
 class Walk:
