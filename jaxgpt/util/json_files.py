@@ -1,8 +1,10 @@
 """Files that hold a JSON object, in any Unicode encoding. Typed ones may have comments and trailing commas."""
 
 import contextlib
+import io
 import json
 import re
+import textwrap
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,14 @@ from jaxgpt.errors import UserError, did_you_mean
 
 LARGEST_BYTES = 16 * 2**20
 
-# Strings are matched too, so that what looks like a comment or a comma inside one is left alone.
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*(?s:.*?)(?:\*/|(\Z))")
-_TRAILING_COMMA = re.compile(rf"({_STRING}|[\[{{]\s*+,)|,(?=\s*+[\]}}])")
-_STRUCTURE = re.compile(rf"({_STRING})(\s*+:)?|[{{}}]|NaN|Infinity")
+# jsonyx knows the other two kinds of comment. They and strings are matched too, so that a # in one is left alone.
+_HASH_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z))|#[^\n]*')
+_USUAL_MISTAKES = {
+    "['\u2018\u2019\u201c\u201d]": 'JSON text goes between plain double quotes (")',
+    "True|False|None": "JSON spells these true, false and null",
+    "NaN|-?Infinity": "there is no NaN or Infinity in JSON; write a finite number",
+    r"\$": "a shell variable was left unexpanded",
+}
 
 
 def read_json_object(path: str | Path) -> dict[str, Any]:
@@ -27,7 +32,7 @@ def read_json_object(path: str | Path) -> dict[str, Any]:
         raise UserError(f"Can't read {path}: {error.strerror}. Check the path.") from None
     if len(raw) > LARGEST_BYTES:
         raise UserError(f"{path} is over {LARGEST_BYTES >> 20} MiB, too large for a file of settings. Check the path.")
-    return _object(path, raw, _parse)
+    return _object(path, raw, _parse_typed)
 
 
 def read_stored_object(path: Path) -> dict[str, Any]:
@@ -64,11 +69,18 @@ def check_keys(content: Mapping[str, Any], required: Collection[str], optional: 
         raise UserError(f"{' and '.join(missing)} must be given.")
 
 
-def _object(path: str | Path, raw: bytes, parse: Callable[[str], Any]) -> dict[str, Any]:
+def _object(path: str | Path, raw: bytes, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    if not raw.strip():
+        raise UserError(f"{path}, line 1: the file is empty.")
     try:
-        content = parse(_decode(raw))
+        with naming(str(path)):
+            content = parse(raw)
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: {_explain(error)}.") from None
+        cause = _explain(error.msg, error.doc[error.pos :])
+        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: {cause}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise UserError(f"{path}, line {line}: this is not Unicode text; save the file as UTF-8.") from None
     except (RecursionError, ValueError):
         raise UserError(f"{path} nests too deeply, or has a number of thousands of digits. Check the path.") from None
     if not isinstance(content, dict):
@@ -76,64 +88,33 @@ def _object(path: str | Path, raw: bytes, parse: Callable[[str], Any]) -> dict[s
     return content
 
 
-def _decode(raw: bytes) -> str:
-    encoding = json.detect_encoding(raw)
+def _parse_typed(raw: bytes) -> Any:
+    import jsonyx
+    from jsonyx import allow
+
+    text = _HASH_COMMENT.sub(r"\1", io.TextIOWrapper(io.BytesIO(raw), jsonyx.detect_encoding(raw)).read())
+    allowed = allow.COMMENTS | allow.TRAILING_COMMA | allow.SURROGATES  # the last are in paths that are not UTF-8
     try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        before = raw[: error.start].decode(encoding, "replace")
-        raise json.JSONDecodeError("this is not Unicode text; save the file as UTF-8", before, len(before)) from None
-    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
+        return jsonyx.loads(text, allow=allowed, hooks={"object": _without_conflicts})
+    except jsonyx.JSONSyntaxError as error:
+        message, _, _, position, _ = error.args
+        raise json.JSONDecodeError(message, text, position) from None
 
 
-def _parse(text: str) -> Any:
-    def blank(match: re.Match[str]) -> str:  # keeps every line and column where it was
-        if match.lastindex == 2:
-            raise json.JSONDecodeError("this comment never ends; close it with */", match.string, match.start())
-        return match[1] or re.sub(r"[^\n]", " ", match[0])
-
-    text = _TRAILING_COMMA.sub(blank, _COMMENT.sub(blank, text))
-    content = json.loads(text)
-    _refuse_ambiguity(text)
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An object's keys and values. A parser would let the last of two values for one key win in silence."""
+    content = dict(pairs)
+    for key, value in pairs:
+        if value != content[key]:
+            first, last = (textwrap.shorten(json.dumps(each), 60) for each in (value, content[key]))
+            raise UserError(f'"{key}" is given twice in one object, as {first} and as {last}; keep one.')
     return content
 
 
-def _refuse_ambiguity(text: str) -> None:
-    """Python's parser takes NaN, and lets the last of two values for one key win in silence."""
-    objects: list[dict[str, int]] = []  # for each open object, where the value of each key starts
-
-    def value_at(start: int) -> Any:
-        return json.JSONDecoder().raw_decode(text[start:].lstrip())[0]
-
-    for match in _STRUCTURE.finditer(text):
-        if match[0] == "{":
-            objects.append({})
-        elif match[0] == "}":
-            objects.pop()
-        elif not match[1]:
-            raise json.JSONDecodeError(f"there is no {match[0]} in JSON; write a finite number", text, match.start())
-        elif match[2]:
-            first = objects[-1].setdefault(json.loads(match[1]), match.end())
-            if first != match.end() and value_at(first) != value_at(match.end()):
-                line = text.count("\n", 0, first) + 1
-                raise json.JSONDecodeError(
-                    f"{match[1]} has another value on line {line}; keep one", text, match.start()
-                )
-
-
-def _explain(error: json.JSONDecodeError) -> str:
-    rest = error.doc[error.pos : error.pos + 200]
-    if not error.doc.strip() and error.msg == "Expecting value":
-        return "the file is empty"
-    if not error.msg[0].isupper():  # one of ours
-        return error.msg
-    if not error.doc[error.pos :].strip():
+def _explain(message: str, rest: str) -> str:
+    """The cause of a parser's error, given the text from where it stopped."""
+    if not rest.strip():
         return "the file ends before its JSON does"
-    if rest[0] in "'\u2018\u2019\u201c\u201d":
-        return f'JSON text goes between plain double quotes ("), not {rest[0]}'
-    if rest.startswith(("True", "False", "None")):
-        return "JSON spells these true, false and null"
-    if rest[0] == "$":
-        return "a shell variable was left unexpanded"
-    found = rest.split("\n")[0][:20] or rest[0]
-    return f"this is not valid JSON ({error.msg.removesuffix(' at').lower()} at {found!r})"
+    if mistake := next((advice for start, advice in _USUAL_MISTAKES.items() if re.match(start, rest)), None):
+        return mistake
+    return f"this is not valid JSON ({message.removesuffix(' at').lower()} at {rest.strip()[:20].splitlines()[0]!r})"
