@@ -1,11 +1,11 @@
 """Files as text, whatever their compression and Unicode encoding."""
 
 import bz2
-import codecs
 import contextlib
 import functools
 import gzip
 import io
+import json
 import lzma
 import re
 import sys
@@ -30,39 +30,40 @@ _NOT_TEXT = {
     rb"PK\x03\x04|7z\xbc\xaf|(?s:.{257})ustar(\x0000|  \0)": "an archive. Unpack its files first",
 }
 _BLOCK_BYTES = 1 << 16
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_UTF_8 = "utf-8-sig"
 
 
 def display_name(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
 
 
+def encoding_of(head: bytes) -> str:
+    """The encoding of text that starts with these bytes: UTF-16 or UTF-32 if it has their mark, or else UTF-8."""
+    encoding = json.detect_encoding(head)  # its other answers are guesses from zeros, which hold only for JSON
+    return encoding if encoding in ("utf-16", "utf-32") else _UTF_8
+
+
 @contextlib.contextmanager
 def open_text(path: str, newline: str | None, on_bytes: Callable[[int], object]) -> Iterator[io.TextIOWrapper]:
-    """Bytes that are not valid text come through as surrogates, so that the reader can name their line."""
+    """A file as a stream of text. Invalid bytes come through as surrogates, so that the reader can name their line."""
     name = display_name(path)
     with contextlib.nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else Path(path).open("rb") as file:
         try:
             head, stream = _look_ahead(_blocks(file, on_bytes))
             if (blocks := _decompressed(head, stream)) is not None:
                 head, stream = _look_ahead(blocks)
-            if encoding := next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None):
+            if (encoding := encoding_of(head)) != _UTF_8:
                 yield io.TextIOWrapper(stream, encoding, "surrogatepass", newline)
             elif what := _other_than_text(head):
                 raise UserError(f"{name}, line 1: this is {what}. {_FORMATS_READ}")
             else:
-                yield io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline)
+                yield io.TextIOWrapper(stream, encoding, "surrogateescape", newline)
         except (EOFError, OSError, UnicodeDecodeError, zlib.error, lzma.LZMAError) as error:
             raise UserError(f"{name} is cut short or damaged ({error}). Copy or download it again.") from error
 
 
 def _other_than_text(head: bytes) -> str | None:
-    """What a stream is instead. --skip-bad-lines would otherwise keep those of its lines that happen to be valid."""
+    """What a stream is, if not text. --skip-bad-lines would otherwise keep those of its lines that happen to be valid."""
     if known := next((what for start, what in _NOT_TEXT.items() if re.match(start, head)), None):
         return known
     start = head[:4096].decode(errors="surrogateescape")
@@ -76,6 +77,10 @@ def _other_than_text(head: bytes) -> str | None:
 
 
 def _decompressed(head: bytes, stream: io.BufferedReader) -> Iterator[bytes] | None:
+    """The content of a compressed stream, or None for any other.
+
+    Libraries that tell formats apart take any text that starts with "BZh" for bzip2.
+    """
     if head.startswith(b"\x1f\x8b"):
         return _blocks(gzip.GzipFile(fileobj=stream))
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):  # the second is a frame of metadata
@@ -96,7 +101,7 @@ def _blocks(file: Any, on_bytes: Callable[[int], object] = lambda _: None) -> It
 def _streams(
     file: io.BufferedReader, new_decoder: Callable[[], Any], decode: Callable[[Any, bytes], Iterable[bytes]]
 ) -> Iterator[bytes]:
-    """Every byte must belong to a whole stream, or be a zero between streams.
+    """The content of a file's compressed streams. Every byte must belong to a whole one, or be a zero between two.
 
     BZ2File and LZMAFile stop in silence at a later stream that they can't read, and zstandard's reader at a cut.
     """
@@ -133,6 +138,8 @@ def _look_ahead(blocks: Iterator[bytes]) -> tuple[bytes, io.BufferedReader]:
 
 
 class _BlockStream(io.RawIOBase):
+    """An iterator of blocks as a binary file."""
+
     def __init__(self, head: bytes, blocks: Iterator[bytes]) -> None:
         self._rest, self._blocks = memoryview(head), blocks
 

@@ -1,6 +1,5 @@
 """From a name, a folder or a file to a tokenizer."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import tokenizers
 
 from jaxgpt.config import DataConfig
 from jaxgpt.data.hub import HubError, find_on_hub, is_hub_name
+from jaxgpt.data.streams import encoding_of
 from jaxgpt.data.tokenizer_classes import as_transformers_reads, class_name
 from jaxgpt.data.tokenizer_settings import Find, Settings, read_optional, read_settings
 from jaxgpt.data.tokenizer_types import (
@@ -210,8 +210,7 @@ def _backend(file: Path, find: Find, kind: str, merge_file: str | None, settings
 
 def _read_text(file: Path) -> str:
     content = file.read_bytes()
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if utf16 else "utf-8-sig")
+    return content.decode(encoding_of(content))
 
 
 def _read_lines(file: Path) -> list[str]:

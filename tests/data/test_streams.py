@@ -116,7 +116,16 @@ def test_another_format_is_named_with_those_that_are_read(preprocess, piped, con
 
 
 @pytest.mark.parametrize(
-    "text", ["PAR1 is a gene.", "]", "\x01\x02\x03 control " * 50, "\ufffd\x01" * 50, "x" * 257 + "ustar"]
+    "text",
+    [
+        "PAR1 is a gene.",
+        "BZh9 is not bzip2.",
+        "a\0 is not UTF-16.",
+        "]",
+        "\x01\x02\x03 control " * 50,
+        "\ufffd\x01" * 50,
+        "x" * 257 + "ustar",
+    ],
 )
 def test_text_that_only_resembles_one_is_read(text):
     Path("a.txt").write_bytes(text.encode())
