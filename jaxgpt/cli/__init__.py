@@ -49,11 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         return _fail(f"{error.filename}: {error.strerror}." if error.filename and error.strerror else str(error))
     except (RuntimeError, ValueError, MemoryError) as error:
-        if is_out_of_memory(error):
-            return _fail("Out of memory. Ask for smaller sizes, or allow the command more memory.")
-        if str(error) != "Could not determine home directory.":  # pathlib's, from any path that a user gives
+        if not is_out_of_memory(error):
             raise
-        return _fail("A path starts with ~NAME, and there is no such user. Your own home folder is ~/, with a slash.")
+        return _fail("Out of memory. Ask for smaller sizes, or allow the command more memory.")
     except KeyboardInterrupt:
         print("jaxgpt: interrupted", file=sys.stderr)
         return 130

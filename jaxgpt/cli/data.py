@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
 from jaxgpt.errors import UserError
-from jaxgpt.util.paths import local_path
+from jaxgpt.util.paths import expand_home, local_path
 from jaxgpt.util.terminal import encodable, printable, show
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(samples)
     samples.add_argument(
         "--workdir",
-        type=lambda text: Path(text).expanduser(),
+        type=expand_home,
         help="show this run's order, with its config unless --config is given",
     )
     samples.add_argument("--split", default="train", choices=("train", "valid", "test"))

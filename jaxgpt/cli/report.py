@@ -1,10 +1,9 @@
 """`jaxgpt report`."""
 
 import argparse
-from pathlib import Path
 
 from jaxgpt.errors import UserError
-from jaxgpt.util.paths import local_path
+from jaxgpt.util.paths import expand_home, local_path
 from jaxgpt.util.terminal import show
 
 
@@ -17,7 +16,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxgpt.telemetry.report.page import render
     from jaxgpt.telemetry.report.run import read_runs
 
-    workdirs = [Path(workdir).expanduser() for workdir in args.workdirs]
+    workdirs = [expand_home(workdir) for workdir in args.workdirs]
     output = workdirs[0] if args.output is None else local_path(args.output, "--output")
     if args.output is None or args.output.endswith("/") or output.is_dir():
         output /= "report.html"

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from jaxgpt.data.streams import COMPRESSED_ENDINGS, STANDARD_INPUT, display_name, open_text
 from jaxgpt.errors import UserError, import_extra
+from jaxgpt.util.paths import expand_home
 
 MAX_LINE_CHARACTERS = 1 << 27
 _BLOCK_CHARACTERS = 1 << 16
@@ -40,7 +41,7 @@ def expand(patterns: Sequence[str]) -> list[str]:
     """The files that names and globs stand for: in the order given, and each glob's sorted."""
     files: list[str] = []
     for pattern in patterns:
-        path = Path(pattern).expanduser()
+        path = expand_home(pattern)
         if pattern == STANDARD_INPUT or (path.exists() and not path.is_dir()):
             files.append(pattern if pattern == STANDARD_INPUT else str(path))
         elif path.is_dir():

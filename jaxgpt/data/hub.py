@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxgpt.util.paths import expand_home
+
 logger = logging.getLogger(__name__)
 
 _WORD = r"\w[^\s/\\:@*?]*"
@@ -217,7 +219,7 @@ def _named(name: str) -> _Snapshot:
     from huggingface_hub import constants
 
     repository, _, revision = name.partition("@")
-    return _snapshot(Path(constants.HF_HUB_CACHE).expanduser(), repository, revision or "main")
+    return _snapshot(expand_home(constants.HF_HUB_CACHE), repository, revision or "main")
 
 
 @functools.cache

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxgpt.data.mapped import map_bytes, release_pages
 from jaxgpt.errors import UserError
+from jaxgpt.util.paths import expand_home
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
@@ -32,7 +33,7 @@ def token_dtype(vocab_size: int) -> np.dtype:
 
 def as_prefix(path: str | Path) -> Path:
     """People name a dataset by either of its files, or by what the shell completes: the prefix and a dot."""
-    path = Path(path).expanduser()
+    path = expand_home(path)
     if Path(f"{path}.idx").is_file():
         return path
     if path.name.endswith(".") and path.name.strip("."):

@@ -11,6 +11,7 @@ from jaxgpt.data.blend import normalise
 from jaxgpt.data.indexed import as_prefix
 from jaxgpt.data.record import RECORD_ENDING
 from jaxgpt.errors import UserError
+from jaxgpt.util.paths import expand_home
 
 
 def parse_paths(text: str, key: str) -> tuple[list[str], list[float] | None]:
@@ -59,7 +60,7 @@ def _is_number(word: str) -> bool:
 
 def _exists(name: str) -> bool:
     try:
-        files = (Path(name).expanduser(), Path(f"{as_prefix(name)}.idx"))
+        files = (expand_home(name), Path(f"{as_prefix(name)}.idx"))
         return any(file.is_file() for file in files) or re.fullmatch(r"builtin:\w+", name) is not None
     except OSError:  # a long blend is too long to be a file's name
         return False
@@ -67,6 +68,6 @@ def _exists(name: str) -> bool:
 
 def matching_datasets(word: str) -> list[str]:
     """What a glob matches, each dataset once; or the word itself."""
-    found = [] if _exists(word) else glob.glob(str(Path(word).expanduser()), recursive=True)  # noqa: PTH207
+    found = [] if _exists(word) else glob.glob(str(expand_home(word)), recursive=True)  # noqa: PTH207
     names = {str(as_prefix(name)) for name in found if Path(name).is_file() and not name.endswith(RECORD_ENDING)}
     return sorted(names) or [word]

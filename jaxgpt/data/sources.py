@@ -24,6 +24,7 @@ from jaxgpt.data.record import Record, read_record, record_path
 from jaxgpt.data.samples import check_ids
 from jaxgpt.data.tokenizer import Tokenizer, configured_tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.util.paths import expand_home
 from jaxgpt.util.progress import show_tokenizing
 
 _TEXT_DOCUMENTS = 1000
@@ -96,7 +97,7 @@ class Sources:
         def build(folder: Path) -> None:
             logger.info("Tokenizing %s, once, into %s.", name, self.cache.folder)
             prefixes, workers = [folder / "data"], available_cores()
-            with show_tokenizing([str(Path(name).expanduser())]) as on_bytes:
+            with show_tokenizing([str(expand_home(name))]) as on_bytes:
                 write_datasets(
                     documents(on_bytes),
                     prefixes,
@@ -202,7 +203,7 @@ class Sources:
 def is_indexed(name: str) -> bool:
     """Whether a name in `data.path` stands for an indexed dataset, rather than for text or built-in data."""
     path = as_prefix(name)
-    names_index = Path(f"{path}.idx").is_file() or path != Path(name).expanduser() or not path.exists()
+    names_index = Path(f"{path}.idx").is_file() or path != expand_home(name) or not path.exists()
     return names_index and not name.startswith("builtin:")
 
 

@@ -23,6 +23,7 @@ from jaxgpt.data.tokenizer_types import (
 )
 from jaxgpt.errors import UserError
 from jaxgpt.util.json_files import check_format, read_stored_object
+from jaxgpt.util.paths import expand_home
 
 __all__ = ["MEGATRON_TYPES", "Tokenizer", "configured_tokenizer", "load_tokenizer"]
 
@@ -63,7 +64,7 @@ def load_tokenizer(
 
     `eod` takes the place of the tokenizer's own end-of-document id.
     """
-    name, path = str(name), Path(name).expanduser()
+    name, path = str(name), expand_home(name)
     kind = "auto" if kind == "huggingface" else kind
     if name == "byte" and kind == "auto" and not merge_file:
         return ByteTokenizer(parse_special).ending_with(eod)
@@ -132,7 +133,7 @@ def _as_described(tokenizer: Tokenizer, description: dict[str, Any]) -> Tokenize
 
 
 def _locate(name: str, candidates: tuple[str, ...]) -> tuple[Path, Find]:
-    path = Path(name).expanduser()
+    path = expand_home(name)
     folder = path if path.is_dir() else path.parent
 
     def on_disk(file: str) -> Path | None:
@@ -163,7 +164,7 @@ def _from_hub(name: str, file: str) -> Path | None:
 
 def _open(name: str, file: Path, find: Find, kind: str, merge_file: str | None, parse_special: bool) -> Tokenizer:
     """A folder is read as AutoTokenizer reads it. A file that is named, by its path or its type, gives its own ids."""
-    is_folder = kind == "auto" and not Path(name).expanduser().is_file()
+    is_folder = kind == "auto" and not expand_home(name).is_file()
     # A file under another name may lie among the settings of some other model.
     settings = read_settings(find, name) if file.name in _FILES["auto"] else Settings()
     their_class = class_name(settings, find) if is_folder else None
@@ -229,7 +230,7 @@ def _read_vocabulary(file: Path) -> dict[str, int]:
 
 
 def _read_merges(vocabulary: Path, find: Find, merge_file: str | None) -> list[tuple[str, str]]:
-    file = Path(merge_file).expanduser() if merge_file else find("merges.txt")
+    file = expand_home(merge_file) if merge_file else find("merges.txt")
     if file is None or not file.is_file():
         missing = f"there is no {merge_file}" if merge_file else "there is no merges.txt beside it"
         raise UserError(f"{vocabulary} needs its merges, and {missing}. Set --merge-file, or data.merge_file.")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxgpt.errors import UserError, did_you_mean
+from jaxgpt.util.paths import expand_home
 
 LARGEST_BYTES = 16 * 2**20
 
@@ -26,7 +27,7 @@ _USUAL_MISTAKES = {
 def read_json_object(path: str | Path) -> dict[str, Any]:
     """The object in a file that a person may have typed, or a `UserError` with the file, line and cause."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with expand_home(path).open("rb") as file:
             raw = file.read(LARGEST_BYTES + 1)
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}. Check the path.") from None

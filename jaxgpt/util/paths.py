@@ -8,9 +8,21 @@ from pathlib import Path
 from jaxgpt.errors import UserError
 
 
+def expand_home(given: str | os.PathLike[str]) -> Path:
+    """A path that the user gave, with a leading `~` or `~NAME` replaced by that home folder."""
+    try:
+        return Path(given).expanduser()
+    except RuntimeError:
+        if (start := Path(given).parts[0]) == "~":
+            raise UserError(f"{given} is in your home folder, and this account has none. Set HOME.") from None
+        raise UserError(
+            f"{given} starts with {start}, and there is no such user. Your own home folder is ~/, with a slash."
+        ) from None
+
+
 def user_cache() -> Path:
     """For what can always be made again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxgpt"
+    return Path(os.environ.get("XDG_CACHE_HOME") or expand_home("~/.cache")) / "jaxgpt"
 
 
 def local_path(given: str | os.PathLike[str], name: str) -> Path:
@@ -18,7 +30,7 @@ def local_path(given: str | os.PathLike[str], name: str) -> Path:
     text = os.fspath(given)
     if not text or "://" in text:
         raise UserError(f"{name} must be a path on a local or mounted filesystem, not {text!r}.")
-    return Path(text).expanduser()
+    return expand_home(text)
 
 
 class FolderAlias:
@@ -55,8 +67,8 @@ def sync(path: Path) -> None:
 
 def writable(path: Path, *inputs: Path | str | None) -> Path:
     """Find out before the work, not after it, that its result can be kept, and replaces none of its inputs."""
-    path = path.expanduser()
-    if path.exists() and any(given and Path(given).expanduser().resolve() == path.resolve() for given in inputs):
+    path = expand_home(path)
+    if path.exists() and any(given and expand_home(given).resolve() == path.resolve() for given in inputs):
         raise UserError(f"This command reads {path}, and would write over it. Name another file.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
