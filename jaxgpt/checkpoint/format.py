@@ -18,6 +18,7 @@ from jaxgpt.config.schema import flatten
 from jaxgpt.errors import UserError
 from jaxgpt.util.checksum import size_and_crc
 from jaxgpt.util.json_files import check_format, read_stored_object
+from jaxgpt.util.paths import expand_home
 
 FORMAT = 1
 DESCRIPTION = "checkpoint.json"
@@ -123,7 +124,7 @@ def find_checkpoint(path: str | Path) -> SavedCheckpoint | None:
     while folders := checkpoint_folders(path):
         with suppress(DeletedCheckpoint):  # for a newer one
             return SavedCheckpoint(folders[0])
-    if is_workdir(folder := Path(path).expanduser()) or (folder / "metrics.jsonl").exists():
+    if is_workdir(folder := expand_home(path)) or (folder / "metrics.jsonl").exists():
         raise UserError(f"The run in {path} has not saved a checkpoint.")
     return None
 
@@ -136,7 +137,7 @@ def is_workdir(folder: Path) -> bool:
 
 def checkpoint_folders(path: str | Path) -> list[Path]:
     """The complete checkpoints that a path may mean, newest first."""
-    folder = Path(path).expanduser()
+    folder = expand_home(path)
     if (folder / DESCRIPTION).exists() or (folder / CHECKSUMS).exists():
         return [folder]
     if folder.name != "checkpoints" or (folder / "checkpoints").is_dir():

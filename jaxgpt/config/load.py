@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from jaxgpt.config.schema import GROUPS, SETTINGS, Config, flatten, merge, parse_values
 from jaxgpt.errors import UserError, did_you_mean
 from jaxgpt.util.json_files import check_format, read_json_object
+from jaxgpt.util.paths import expand_home
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -81,7 +82,7 @@ def _preset_folder() -> Path:
 def _locate(source: str) -> Path:
     if source in preset_names():
         return _preset_folder() / f"{source}.py"
-    path = Path(source).expanduser()
+    path = expand_home(source)
     for file in (path, path / "config.json") if source else ():  # the second is a workdir's
         if file.is_file():
             return file.resolve()

@@ -19,6 +19,7 @@ from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network
 from jaxgpt.inference.score import Request, score, windows
+from jaxgpt.util.paths import expand_home
 from jaxgpt.util.progress import show_tokenizing
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def open_tokens(path: str, tokenizer: Tokenizer, key: str = "text") -> Iterator[
     Text begins with the model's start token, if it has one.
     """
     prefix = as_prefix(path)
-    if Path(f"{prefix}.idx").is_file() or prefix != Path(path).expanduser():
+    if Path(f"{prefix}.idx").is_file() or prefix != expand_home(path):
         dataset = IndexedDataset(prefix)
         if (record := read_record(dataset)) and not record.matches(tokenizer):
             raise UserError(

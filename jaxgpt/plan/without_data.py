@@ -1,12 +1,12 @@
 """Getting ready to compile or time a step with no data, tokenizer or network at hand."""
 
 import logging
-from pathlib import Path
 
 from jaxgpt.cluster.backend import start_devices
 from jaxgpt.cluster.runtime import configure
 from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config, default_config, preset_names
+from jaxgpt.util.paths import expand_home
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def settle_shape(config: Config) -> Config:
         logger.warning("checkpoint.init_from is not opened here. The model's shape is the config's, not that model's.")
     if config.model.vocab_size:
         return config
-    if config.data.tokenizer_type == "null" or Path(config.data.tokenizer).expanduser().exists():
+    if config.data.tokenizer_type == "null" or expand_home(config.data.tokenizer).exists():
         from jaxgpt.data.tokenizer import configured_tokenizer
 
         return config.override({"model.vocab_size": configured_tokenizer(config.data).vocab_size})

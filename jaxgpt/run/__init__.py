@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jaxgpt.config import Config
 from jaxgpt.run.signals import StopRequests
+from jaxgpt.util.paths import expand_home
 
 
 def run_job(
@@ -38,4 +39,4 @@ def run_job(
                 if check_loss:
                     compare_with_one_device(config)
                     return 0
-                return train(config, workdir and Path(workdir).expanduser(), stop, watchdog)
+                return train(config, workdir and expand_home(workdir), stop, watchdog)

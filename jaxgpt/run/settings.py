@@ -13,6 +13,7 @@ from jaxgpt.config.load import load_run_config, preset_names
 from jaxgpt.config.schema import flatten, merge
 from jaxgpt.errors import UserError
 from jaxgpt.util.json_files import naming, read_json_object
+from jaxgpt.util.paths import expand_home
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -28,7 +29,7 @@ def run_named_by(source: "str | Path | ConfigDict") -> Path | None:
     """The workdir, if this config is one or is the config.json of one."""
     if not isinstance(source, str | Path) or source in preset_names():
         return None
-    path = Path(source).expanduser()
+    path = expand_home(source)
     folder = path.parent if path.name == "config.json" else path
     with suppress(UserError):
         if {"format", "run"} <= read_json_object(folder / "config.json").keys():

@@ -20,6 +20,7 @@ from jaxgpt.run import resume, vocabulary
 from jaxgpt.run.settings import drop_spent_keys
 from jaxgpt.run.strategy import load_strategy
 from jaxgpt.train.progress import Progress, RemainingSteps
+from jaxgpt.util.paths import expand_home
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
         config = drop_spent_keys(config, workdir, saved)
         asked = config.checkpoint
     source = asked.resume_from or asked.init_from
-    superseded = bool(own and source and workdir and Path(source).expanduser().resolve() != workdir.resolve())
+    superseded = bool(own and source and workdir and expand_home(source).resolve() != workdir.resolve())
     if superseded:
         key = "resume_from" if asked.resume_from else "init_from"
         logger.info("The workdir has a checkpoint, so checkpoint.%s=%s no longer applies.", key, source)

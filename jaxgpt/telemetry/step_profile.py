@@ -3,7 +3,6 @@
 import json
 import logging
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from jaxgpt.cluster.memory_use import peak_memory_bytes
 from jaxgpt.config import LogConfig
 from jaxgpt.train.state import TrainState
 from jaxgpt.train.step import Trainer
+from jaxgpt.util.paths import expand_home
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def report_step_profile(log: LogConfig, trainer: Trainer, state: TrainState, ste
         figures = {"format": "jaxgpt-step-profile", "version": 1, "layout": str(trainer.strategy)}
         figures |= {f"{name}_seconds": value for name, value in seconds.items()}
         figures |= {f"{name}_bytes": value for name, value in sizes.items()}
-        path = Path(log.step_profile_file).expanduser()
+        path = expand_home(log.step_profile_file)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(figures, indent=2) + "\n")
         logger.info("Wrote the profile to %s.", path)

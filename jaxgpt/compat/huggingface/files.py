@@ -12,6 +12,7 @@ import safetensors
 from jaxgpt.data.hub import HubError, find_on_hub, is_hub_name
 from jaxgpt.errors import UserError, counted
 from jaxgpt.util.json_files import read_json_object
+from jaxgpt.util.paths import expand_home
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class Repository:
     """A folder or, if there is none of that name, one commit of a repository on the hub."""
 
     def __init__(self, name: str) -> None:
-        path = Path(name).expanduser()
+        path = expand_home(name)
         self.name, self.folder = name, path if name and path.is_dir() else None
         if path.is_file():
             raise UserError(f"{name} is a file. Give the model's folder, such as {path.parent}.")

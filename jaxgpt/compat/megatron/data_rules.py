@@ -3,7 +3,6 @@
 import itertools
 import re
 import shlex
-from pathlib import Path
 from typing import NamedTuple
 
 from jaxgpt.compat.megatron.draft import Draft
@@ -11,6 +10,7 @@ from jaxgpt.compat.megatron.flag import refusal
 from jaxgpt.compat.megatron.table import SPLITS
 from jaxgpt.errors import UserError
 from jaxgpt.util.json_files import LARGEST_BYTES, check_keys, naming, read_json_object
+from jaxgpt.util.paths import expand_home
 
 _PATHS = {"--data-path": "data.path", "--dataset": "data.path"} | {
     f"--{split}-data-path": f"data.{split}_path" for split in SPLITS
@@ -84,7 +84,7 @@ def _shares(draft: Draft, flag: str) -> list[_Share]:
 
 def _read(flag: str, path: str) -> str:
     try:
-        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+        with expand_home(path).open(encoding="utf-8-sig") as file:
             text = file.read(LARGEST_BYTES + 1)
     except OSError as error:
         raise UserError(f"Can't read {flag} {path}: {error.strerror}. Check the path.") from None

@@ -7,6 +7,7 @@ from jaxgpt.compat.megatron.dialects import GPT2_VOCABULARY
 from jaxgpt.compat.megatron.draft import Draft
 from jaxgpt.compat.megatron.table import TOKENIZERS
 from jaxgpt.errors import UserError
+from jaxgpt.util.paths import expand_home
 
 _TOKENIZER_FLAGS = {"sentencepiece": "--tokenizer-model", "huggingface": "--tokenizer-model", "null": "--vocab-size"}
 _DOCUMENT_KEYS = ("data.eod_mask_loss", "data.reset_attention_mask", "data.reset_position_ids")
@@ -68,7 +69,7 @@ def padded_vocabulary(draft: Draft) -> None:
 
 def checkpoints(draft: Draft) -> None:
     save, load = draft.take("--save"), draft.take("--load")
-    workdir = draft.workdir = Path(save).expanduser() if save else None
+    workdir = draft.workdir = expand_home(save) if save else None
     draft.defaults["checkpoint.save"] = workdir is not None
     if workdir is None:
         keys = ("checkpoint.interval", "checkpoint.save_initial")
@@ -108,7 +109,7 @@ def retention(draft: Draft) -> None:
 
 def _load(draft: Draft, load: str, workdir: Path | None) -> None:
     refuse_foreign_checkpoint("--load", load)
-    is_workdir = workdir is not None and Path(load).expanduser().resolve() == workdir.resolve()
+    is_workdir = workdir is not None and expand_home(load).resolve() == workdir.resolve()
     own = checkpoint_folders(workdir) if workdir else []
     if not own:  # once the run has a checkpoint, the one that it began from may be gone
         load = with_step(load, draft.take("--ckpt-step"))
@@ -146,7 +147,7 @@ def with_step(load: str, tag: str | None) -> str:
 
 
 def refuse_foreign_checkpoint(flag: str, path: str) -> None:
-    folder = Path(path).expanduser()
+    folder = expand_home(path)
     marks = (file for name in _FOREIGN for file in folder.glob(name))
     found = folder if folder.suffix in (".pt", ".pth") else next(marks, None)
     if found and not checkpoint_folders(folder):
