@@ -63,7 +63,7 @@ def open_text(path: str, newline: str | None, on_bytes: Callable[[int], object])
 
 
 def _other_than_text(head: bytes) -> str | None:
-    """What a stream is, if not text. --skip-bad-lines would otherwise keep those of its lines that happen to be valid."""
+    """What a stream is, if not text. --skip-bad-lines would otherwise keep the lines that happen to be valid."""
     if known := next((what for start, what in _NOT_TEXT.items() if re.match(start, head)), None):
         return known
     start = head[:4096].decode(errors="surrogateescape")

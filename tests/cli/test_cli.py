@@ -53,6 +53,38 @@ def test_impossible_paths_are_named(words, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train --workdir=~nobody-here/x",
+        "train --config=~nobody-here/x",
+        "megatron --print-config --save ~nobody-here/x",
+        "preprocess --input ~nobody-here/x --tokenizer byte --output-prefix b",
+        "preprocess --input a.txt --tokenizer ~nobody-here/x --output-prefix b",
+        "preprocess --input a.txt --tokenizer byte --output-prefix ~nobody-here/x",
+        "data samples --workdir ~nobody-here/x",
+        "data samples --config.data.path=~nobody-here/x",
+        "data merge ~nobody-here/x --output-prefix b",
+        "generate --prompt a --model ~nobody-here/x",
+        "eval lambada --model a --data ~nobody-here/x",
+        "export --model ~nobody-here/x --output b",
+        "explain --hlo ~nobody-here/x",
+        "bench train --config.parallel.strategy=~nobody-here/x",
+        "report ~nobody-here/x",
+    ],
+)
+def test_an_unknown_users_home_is_named(words, capsys):
+    assert main(words.split()) == 1
+    assert "~nobody-here/x starts with ~nobody-here, and there is no such user" in capsys.readouterr().err
+
+
+def test_no_module_expands_a_path_by_itself():
+    """pathlib's own error is a RuntimeError that names no path."""
+    sources = Path(jaxgpt.__file__).parent.rglob("*.py")
+    expanding = [file.parts[-2:] for file in sources if ".expanduser()" in file.read_text("utf-8")]
+    assert expanding == [("util", "paths.py")]
+
+
 def test_help_for_a_command(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["help", "eval", "perplexity"])
