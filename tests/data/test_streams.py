@@ -7,6 +7,7 @@ import lzma
 import os
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,20 @@ def test_a_stream_that_expands_past_many_blocks(piped, kind):
 
 
 @pytest.mark.parametrize("kind", COMPRESS)
+def test_an_empty_stream_has_no_documents(piped, kind):
+    assert piped(COMPRESS[kind](b"")) == []
+
+
+def test_zstd_may_start_with_a_frame_of_metadata(piped):
+    """As pzstd writes."""
+    assert piped(b"P*M\x18\4\0\0\0size" + COMPRESS["zstd"](b"".join(PARTS))) == TEXTS
+
+
+def test_a_binary_line_in_text_can_be_skipped(piped):
+    assert piped(PARTS[0] + b"\0\1\2\xff\xfe\n" + PARTS[1] + PARTS[2]) == TEXTS
+
+
+@pytest.mark.parametrize("kind", COMPRESS)
 def test_damage_or_a_cut_at_any_byte_is_refused_or_harmless(piped, kind):
     streams = list(map(COMPRESS[kind], PARTS))
     whole, ends = b"".join(streams), np.cumsum(list(map(len, streams))).tolist()
@@ -66,7 +81,7 @@ def test_damage_or_a_cut_at_any_byte_is_refused_or_harmless(piped, kind):
             pass
         else:
             assert texts == TEXTS, place  # gzip checks none of its header
-        if place > 10 and place not in ends:
+        if place >= 12 and place not in ends:
             with pytest.raises(UserError, match="cut short"):
                 piped(whole[:place])
     with pytest.raises(UserError, match="damaged"):
@@ -94,21 +109,30 @@ def tar_bytes():
     return file.getvalue()
 
 
+def zip_bytes():
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(zipfile.ZipInfo("inner"), b"".join(PARTS) * 100)
+    return file.getvalue()
+
+
 @pytest.mark.parametrize(
-    ("content", "named"),
+    "content",
     [
-        (lambda: pyarrow.compress(PARTS[0], "lz4", asbytes=True), "with lz4"),
-        (lambda: lzma.compress(PARTS[0], lzma.FORMAT_ALONE), "with lzma"),
-        (lambda: parquet_bytes(TEXTS), "is Parquet"),
-        (lambda: gzip.compress(parquet_bytes(TEXTS)), "is Parquet"),
-        (lambda: pyarrow.compress(b"".join(PARTS), "brotli", asbytes=True), "binary"),
-        (tar_bytes, "an archive"),
+        lambda: pyarrow.compress(PARTS[0], "lz4", asbytes=True),
+        lambda: lzma.compress(PARTS[0], lzma.FORMAT_ALONE),
+        lambda: parquet_bytes(TEXTS),
+        lambda: parquet_bytes([PARTS[0].decode() * 100], compression="none"),
+        lambda: gzip.compress(parquet_bytes(TEXTS)),
+        lambda: pyarrow.compress(b"".join(PARTS), "brotli", asbytes=True),
+        tar_bytes,
+        zip_bytes,
     ],
+    ids=["lz4", "lzma", "Parquet", "uncompressed Parquet", "gzipped Parquet", "brotli", "tar", "zip"],
 )
-def test_another_format_is_named_with_those_that_are_read(preprocess, piped, content, named):
+def test_another_format_is_refused_with_those_that_are_read(preprocess, piped, content):
     Path("part").write_bytes(content())
-    expected = f"{named}.*gzip, zstd, bzip2 or xz, and Parquet.*--input-format"
-    assert named in preprocess("--input", "part", "--skip-bad-lines", fails=True)
+    expected = "binary.*an archive.*gzip, zstd, bzip2 or xz, and Parquet.*--input-format"
+    assert "binary" in preprocess("--input", "part", "--skip-bad-lines", fails=True)
     with pytest.raises(UserError, match=expected):
         run_data("part")
     with pytest.raises(UserError, match=expected):
@@ -121,7 +145,12 @@ def test_another_format_is_named_with_those_that_are_read(preprocess, piped, con
         "PAR1 is a gene.",
         "BZh9 is not bzip2.",
         "a\0 is not UTF-16.",
+        "",
         "]",
+        "(",
+        "BZh",
+        "x^ is not zlib.",
+        "\x01" + "é" * 3000,
         "\x01\x02\x03 control " * 50,
         "\ufffd\x01" * 50,
         "x" * 257 + "ustar",
