@@ -5,7 +5,7 @@ import math
 from pathlib import PurePath
 from typing import Any
 
-from jaxgpt.data.sample_index import Part
+from jaxgpt.data.sample_index import DatasetSplit
 from jaxgpt.errors import UserError
 from jaxgpt.util.json_files import check_format
 
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def describe_order(
-    parts: list[Part], weights: list[float] | None, seed: int, seq_length: int, planned: dict[str, int]
+    parts: list[DatasetSplit], weights: list[float] | None, seed: int, seq_length: int, planned: dict[str, int]
 ) -> dict[str, Any]:
     """Datasets are known by their content, so they can move. Their names are only for messages."""
     return {

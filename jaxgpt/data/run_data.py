@@ -12,7 +12,7 @@ from jaxgpt.data.indexed import IndexedDataset, as_prefix
 from jaxgpt.data.limits import check_datasets
 from jaxgpt.data.order import describe_order, resume_order
 from jaxgpt.data.paths import parse_paths, parse_split
-from jaxgpt.data.sample_index import Part
+from jaxgpt.data.sample_index import DatasetSplit
 from jaxgpt.data.samples import Samples
 from jaxgpt.data.sources import Sources
 from jaxgpt.data.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ class RunData:
         if pinned is not None:
             self.order = resume_order(self.order, pinned, consumed, data.allow_new_order)
 
-        def build(split: str, parts: list[Part], weights: list[float] | None) -> Samples:
+        def build(split: str, parts: list[DatasetSplit], weights: list[float] | None) -> Samples:
             for part in parts:
                 if part.tokens <= seq_length:
                     message = "The %s split of %s has only %d tokens, so each sample repeats them."
@@ -92,7 +92,7 @@ def training_tokens(config: Config) -> int:
     return sum(part.tokens for part in parts)
 
 
-def _select(data: DataConfig, sources: Sources, split: str) -> tuple[list[Part], list[float] | None]:
+def _select(data: DataConfig, sources: Sources, split: str) -> tuple[list[DatasetSplit], list[float] | None]:
     """A split's datasets and their weights. There are none if it has no path and no share."""
     if own_path := getattr(data, f"{split}_path"):
         names, weights = parse_paths(own_path, f"data.{split}_path")
@@ -114,7 +114,7 @@ def _select(data: DataConfig, sources: Sources, split: str) -> tuple[list[Part],
         dataset = _open(sources, name, len(names))
         if dataset.tokens == 0:
             raise UserError(f"The dataset {name} has no tokens. Preprocess it again, or leave it out.")
-        parts.append(Part(name, dataset, round(low * len(dataset)), round(high * len(dataset))))
+        parts.append(DatasetSplit(name, dataset, round(low * len(dataset)), round(high * len(dataset))))
         if parts[-1].tokens == 0 and len(dataset) == 1:
             raise UserError(
                 f"The {SPLITS[split]} split of {name} is empty: it is one document, which data.split can't divide. "
@@ -144,7 +144,7 @@ def _open(sources: Sources, name: str, among: int) -> IndexedDataset:
         ) from error
 
 
-def _warn_of_repeats(parts: list[Part], key: str) -> None:
+def _warn_of_repeats(parts: list[DatasetSplit], key: str) -> None:
     """All datasets are shuffled with one seed, so two that are alike give the same samples side by side."""
     one_type = len({part.dataset.dtype for part in parts}) == 1
     first_names: dict[str, str] = {}

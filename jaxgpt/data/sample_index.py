@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class DatasetSplit:
     """The run of a dataset's sequences that belongs to one split."""
 
     name: str
@@ -69,7 +69,7 @@ def window_count(tokens: int, seq_length: int) -> int:
 class Shuffle:
     """How a `SampleIndex` is made. It knows the index's length and cost before any work is done."""
 
-    part: Part
+    part: DatasetSplit
     seq_length: int
     seed: int
     stops: Sequence[int]
@@ -127,7 +127,7 @@ class Shuffle:
         return window_count(epochs * self.part.tokens, self.seq_length)
 
 
-def megatron_shuffle(part: Part, seq_length: int, seed: int, samples: int) -> Shuffle:
+def megatron_shuffle(part: DatasetSplit, seq_length: int, seed: int, samples: int) -> Shuffle:
     """At least `samples` samples, and at least one epoch, in Megatron's order."""
     epochs = _epochs_for(samples, part.tokens, seq_length)
     from_last = samples - window_count((epochs - 1) * part.tokens, seq_length)
@@ -136,7 +136,7 @@ def megatron_shuffle(part: Part, seq_length: int, seed: int, samples: int) -> Sh
     return Shuffle(part, seq_length, seed, [epochs - 1, epochs] if apart else [epochs], appended=False)
 
 
-def appended_shuffle(part: Part, seq_length: int, seed: int, samples: int) -> Shuffle:
+def appended_shuffle(part: DatasetSplit, seq_length: int, seed: int, samples: int) -> Shuffle:
     """Further epochs, each shuffled on its own, so that asking for more samples leaves the earlier ones in place."""
     return Shuffle(part, seq_length, seed, range(1, _epochs_for(samples, part.tokens, seq_length) + 1), appended=True)
 

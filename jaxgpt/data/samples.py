@@ -10,7 +10,7 @@ from jaxgpt.data.blend import most_taken, normalise
 from jaxgpt.data.blend_index import BlendIndex
 from jaxgpt.data.cache import Cache
 from jaxgpt.data.limits import check_samples
-from jaxgpt.data.sample_index import Part, SampleIndex, appended_shuffle, megatron_shuffle, window_count
+from jaxgpt.data.sample_index import DatasetSplit, SampleIndex, appended_shuffle, megatron_shuffle, window_count
 from jaxgpt.errors import UserError
 
 _INDEXED_AT_ONCE = 32  # datasets
@@ -25,7 +25,7 @@ class Samples:
 
     def __init__(
         self,
-        parts: list[Part],
+        parts: list[DatasetSplit],
         weights: list[float] | None,
         *,
         size: int,
