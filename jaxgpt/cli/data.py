@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
 from jaxgpt.errors import UserError
 from jaxgpt.util.paths import expand_home, local_path
-from jaxgpt.util.terminal import encodable, printable, show
+from jaxgpt.util.terminal import show, show_text
 
 if TYPE_CHECKING:
     from jaxgpt.data.run_data import RunData
@@ -34,9 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     samples = actions.add_parser("samples", help="the samples as training sees them, a JSON array of ids on each line")
     add_config_arguments(samples)
     samples.add_argument(
-        "--workdir",
-        type=expand_home,
-        help="show this run's order, with its config unless --config is given",
+        "--workdir", type=expand_home, help="show this run's order, with its config unless --config is given"
     )
     samples.add_argument("--split", default="train", choices=("train", "valid", "test"))
     samples.add_argument("--name", help="which validation set, if data.valid_path has several")
@@ -107,7 +104,7 @@ def _print_samples(args: argparse.Namespace) -> None:
     for start in range(args.start, stop, _SAMPLES_AT_ONCE):
         for number, ids in enumerate(samples.read(np.arange(start, min(start + _SAMPLES_AT_ONCE, stop))), start):
             if args.decode:
-                print(encodable(f"--- sample {number} ---\n{_printable(data.tokenizer.decode(ids))}"))
+                show_text(f"--- sample {number} ---\n{data.tokenizer.decode(ids)}")
             else:
                 print(json.dumps(ids.tolist()))
 
@@ -123,7 +120,3 @@ def _chosen_split(data: "RunData", split: str, name: str | None) -> "Samples":
     if name in sets or (name is None and len(sets) == 1):
         return sets[name or next(iter(sets))]
     raise UserError(f"Choose a set of the {split} split with --name: {', '.join(sets)}.")
-
-
-def _printable(text: str) -> str:
-    return printable(text) if sys.stdout.isatty() else text

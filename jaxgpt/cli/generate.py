@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Sequence
 
 from jaxgpt.cli.model_arguments import add_running_model, model_from, running
 from jaxgpt.errors import UserError
-from jaxgpt.util.terminal import encodable, printable
+from jaxgpt.util.terminal import show_text
 
 _MOST_PROMPTS = 1 << 20
 _MOST_CHARACTERS = 1 << 26
@@ -98,8 +97,5 @@ class _Printer:
         self._write("\n" if self.number == len(self._prompts) else "\n\n-----\n\n")
 
     def _write(self, text: str) -> None:
-        if self._quiet or not text:
-            return
-        if sys.stdout.isatty():
-            text = printable(text)
-        print(encodable(text), end="", flush=True)
+        if text and not self._quiet:
+            show_text(text, end="")

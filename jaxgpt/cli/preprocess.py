@@ -133,12 +133,9 @@ def _tokenizer(args: argparse.Namespace) -> "Tokenizer":
         "--vocab-size": args.vocab_size,
         "--merge-file": args.merge_file,
     }
-    usual = {
-        "null": ["--vocab-size"],
-        "auto": ["--tokenizer-model", "--vocab-file"],
-        "huggingface": ["--tokenizer-model", "--vocab-file"],
-        "sentencepiece": ["--tokenizer-model", "--vocab-file"],
-    }.get(kind, ["--vocab-file"])
+    usual = ["--vocab-size" if kind == "null" else "--vocab-file"]
+    if kind in ("auto", "huggingface", "sentencepiece"):
+        usual.insert(0, "--tokenizer-model")
     chosen = next((flag for flag in ("--tokenizer", *usual) if given[flag]), None)
     if chosen is None:
         wanted = "--tokenizer (byte, a hub name, a folder or a file)" if kind == "auto" else usual[0]

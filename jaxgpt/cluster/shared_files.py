@@ -18,12 +18,12 @@ _LOCAL_FILESYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs
 
 def exists_now(path: Path) -> bool:
     """Opening a folder makes NFS ask the server whether it has changed, and if so forget what was missing from it."""
-    if _exists(path):
+    if os.path.exists(path):  # noqa: PTH110 (Path's raises on a stale handle, or with no permission)
         return True
     for folder in reversed(path.absolute().parents):
         with contextlib.suppress(OSError):
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
-    return _exists(path)
+    return os.path.exists(path)  # noqa: PTH110
 
 
 def wait_for(path: Path) -> bool:
@@ -39,13 +39,6 @@ def wait_for(path: Path) -> bool:
         if exists_now(path):
             return True
     return False
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:  # no permission, or a stale handle
-        return False
 
 
 def _filesystem(path: Path) -> str | None:

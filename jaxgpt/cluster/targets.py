@@ -33,22 +33,11 @@ dnn_version_info {{ major: 9 minor: 23 }}
 runtime_version {{ major: 13 }}
 device_description_str: "{gpu.kind}"
 """
+_ACCELERATED = "feature_extension: ACCELERATED_FEATURES"
 _GENERATIONS: dict[int, dict[str, Any]] = {
     8: {"features": "", "fpus": 64, "cache": 40 * 2**20, "shared": 164 * 1024, "links": 12},
-    9: {
-        "features": "feature_extension: ACCELERATED_FEATURES",
-        "fpus": 128,
-        "cache": 50 * 2**20,
-        "shared": 228 * 1024,
-        "links": 18,
-    },
-    10: {
-        "features": "feature_extension: ACCELERATED_FEATURES",
-        "fpus": 128,
-        "cache": 132_644_864,
-        "shared": 228 * 1024,
-        "links": 18,
-    },
+    9: {"features": _ACCELERATED, "fpus": 128, "cache": 50 * 2**20, "shared": 228 * 1024, "links": 18},
+    10: {"features": _ACCELERATED, "fpus": 128, "cache": 132_644_864, "shared": 228 * 1024, "links": 18},
 }
 
 _USUAL_HOST = 8

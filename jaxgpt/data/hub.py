@@ -100,9 +100,7 @@ class _Snapshot:
             return True
         if any(self._path(file, notes).exists() for notes in (_THEIR_NOTES, _OUR_NOTES)):
             return False
-        if hasattr(
-            huggingface_hub, "get_cached_repo_tree"
-        ):  # the listing that newer versions of snapshot_download keep
+        if hasattr(huggingface_hub, "get_cached_repo_tree"):  # the listing that a newer snapshot_download keeps
             with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
                 tree = huggingface_hub.get_cached_repo_tree(self._repository, revision=self.commit)
                 return any(entry.path == file for entry in tree)

@@ -11,7 +11,7 @@ import uuid
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -153,27 +153,21 @@ class IndexedDataset:
             raise UserError(f"{self.idx_path} is damaged: its offsets disagree with its lengths. Copy it again.")
 
 
-class IndexedWriter:
+class IndexedWriter(contextlib.ExitStack):
     """Writes a dataset in constant memory. Nothing has its final name before `commit`."""
 
     def __init__(self, prefix: str | Path, dtype: np.dtype) -> None:
+        super().__init__()
         self.prefix, self.dtype = Path(prefix), np.dtype(dtype)
         self.sequences = self.documents = self.tokens = 0
         self.prefix.parent.mkdir(parents=True, exist_ok=True)
-        self._cleanup = contextlib.ExitStack()
         self._tag = uuid.uuid4().hex[:8]
         self._bin = self._open_partial("bin")
         self._lengths, self._boundaries = (
-            self._cleanup.enter_context(tempfile.TemporaryFile(dir=self.prefix.parent))  # noqa: SIM115
+            self.enter_context(tempfile.TemporaryFile(dir=self.prefix.parent))  # noqa: SIM115
             for _ in range(2)
         )
         self._boundaries.write(bytes(8))
-
-    def __enter__(self) -> "IndexedWriter":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self._cleanup.close()
 
     def write_tokens(self, tokens: np.ndarray) -> None:
         self._bin.write(tokens.astype(self.dtype, copy=False).data)
@@ -218,5 +212,5 @@ class IndexedWriter:
 
     def _open_partial(self, ending: str) -> IO[bytes]:
         path = Path(f"{self.prefix}.{ending}.{self._tag}.partial")
-        self._cleanup.callback(path.unlink, missing_ok=True)
-        return self._cleanup.enter_context(path.open("wb"))
+        self.callback(path.unlink, missing_ok=True)
+        return self.enter_context(path.open("wb"))

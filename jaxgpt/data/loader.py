@@ -1,5 +1,6 @@
 """Batches, read ahead of the training loop by Grain."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import grain
@@ -23,8 +24,5 @@ def load_batches(
     if not len(spans):
         return
     options = grain.ReadOptions(num_threads=workers, prefetch_buffer_size=2 * workers)
-    batches = iter(grain.MapDataset.range(len(spans)).map(read).to_iter_dataset(options))
-    try:
+    with contextlib.closing(iter(grain.MapDataset.range(len(spans)).map(read).to_iter_dataset(options))) as batches:
         yield from batches
-    finally:
-        batches.close()

@@ -8,12 +8,13 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
 
 
-def encodable(text: str) -> str:
-    """For standard output, which unlike standard error fails on what its encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+def show_text(text: str, end: str = "\n") -> None:
+    """Print a model's or a dataset's text. A pipe or a file gets its control characters too."""
+    encoding = sys.stdout.encoding or "utf-8"  # unlike standard error, standard output fails on what this lacks
+    text = printable(text) if sys.stdout.isatty() else text
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def show(result: str) -> None:
     """Print a command's result, which may name the user's files."""
-    print(encodable(printable(result)), flush=True)
+    show_text(printable(result))

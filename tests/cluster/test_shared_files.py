@@ -47,7 +47,7 @@ def test_a_checkpoint_that_shows_late_is_not_called_damaged(mounted, tmp_path):
 
 
 def test_an_index_that_another_host_has_built_is_not_built_again(tmp_path, monkeypatch):
-    cache, opened, open_, exists = Cache(tmp_path), set(), os.open, Path.exists
+    cache, opened, open_, exists = Cache(tmp_path), set(), os.open, os.path.exists
 
     def load(entry):
         if not entry.exists():
@@ -56,7 +56,9 @@ def test_an_index_that_another_host_has_built_is_not_built_again(tmp_path, monke
     cache.entry("index", 1, lambda folder: None, load)
     # As on NFS, the entry is missing until its folder is opened.
     monkeypatch.setattr(os, "open", lambda path, *rest: opened.add(path) or open_(path, *rest))
-    monkeypatch.setattr(Path, "exists", lambda path: (path.parent != tmp_path or tmp_path in opened) and exists(path))
+    monkeypatch.setattr(
+        os.path, "exists", lambda path: (Path(path).parent != tmp_path or tmp_path in opened) and exists(path)
+    )
     cache.entry("index", 1, lambda folder: pytest.fail("built again"), load)
 
 

@@ -56,14 +56,8 @@ def line_chart(curves: Sequence[Curve], x_name: str, x_range: tuple[float, float
                 axes.fill_between(x, least, greatest, color=curve.colour, alpha=0.3, linewidth=1)
             if (lost := np.isnan(curve.y)).any():  # marked along the top
                 places = np.unique(x[np.minimum(np.searchsorted(x, curve.x[lost]), len(x) - 1)])
-                axes.plot(
-                    places,
-                    np.full(len(places), 0.98),
-                    "x",
-                    color=curve.colour,
-                    markersize=4,
-                    transform=axes.get_xaxis_transform(),
-                )
+                top = np.full(len(places), 0.98)
+                axes.plot(places, top, "x", color=curve.colour, markersize=4, transform=axes.get_xaxis_transform())
         _scale(axes, scale, np.concatenate([curve.y for curve in curves]))
         margin = 0.03 * (x_range[1] - x_range[0]) or 1
         axes.set(xlabel=x_name, xlim=(x_range[0] - margin, x_range[1] + margin))
