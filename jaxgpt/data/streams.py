@@ -100,7 +100,8 @@ def _is_binary(head: bytes) -> bool:
     """Whether a stream is other than text. --skip-bad-lines would otherwise keep the lines that happen to be valid."""
     start = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head[:4096])
     controls, invalid = (re.findall(kind, start) for kind in (_CONTROL, r"[\udc80-\udcff]"))
-    has_header = bool(invalid and re.search(_CONTROL, start[:8]))
+    # An uncompressed zip of text may start with nothing invalid.
+    has_header = bool(invalid and re.search(_CONTROL, start[:8])) or start.startswith("PK\x03\x04")
     # Random bytes are a tenth control characters, and two fifths invalid.
     is_noise = 30 * min(len(controls), len(invalid)) > len(start)
     return has_header or is_noise or 4 * head[:256].count(0) > len(head[:256])

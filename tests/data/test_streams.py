@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import itertools
 import lzma
 import os
 import sys
@@ -110,9 +111,12 @@ def tar_bytes():
 
 
 def zip_bytes():
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr(zipfile.ZipInfo("inner"), b"".join(PARTS) * 100)
-    return file.getvalue()
+    """Uncompressed, and with a header that happens to be valid UTF-8."""
+    for copies in itertools.count(10):
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+            archive.writestr(zipfile.ZipInfo("inner"), PARTS[0] * copies)
+        if file.getvalue()[:4096].isascii():
+            return file.getvalue()
 
 
 @pytest.mark.parametrize(
