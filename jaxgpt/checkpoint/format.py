@@ -19,6 +19,7 @@ from jaxgpt.config.schema import flatten, known_groups
 from jaxgpt.errors import UserError
 from jaxgpt.util.checksum import size_and_crc
 from jaxgpt.util.json_files import check_format, read_stored_object
+from jaxgpt.util.paths import expand_home
 
 FORMAT = 1
 DESCRIPTION = "checkpoint.json"
@@ -127,7 +128,7 @@ def find_checkpoint(path: str | Path) -> SavedCheckpoint | None:
     while folders := checkpoint_folders(path):
         with suppress(DeletedCheckpoint):  # for a newer one
             return SavedCheckpoint(folders[0])
-    if is_workdir(folder := Path(path).expanduser()) or (folder / "metrics.jsonl").exists():
+    if is_workdir(folder := expand_home(path)) or (folder / "metrics.jsonl").exists():
         raise UserError(f"The run in {path} has not saved a checkpoint.")
     return None
 
@@ -140,7 +141,7 @@ def is_workdir(folder: Path) -> bool:
 
 def checkpoint_folders(path: str | Path) -> list[Path]:
     """The complete checkpoints that a path may mean, newest first."""
-    folder = Path(path).expanduser()
+    folder = expand_home(path)
     if (folder / DESCRIPTION).exists() or (folder / CHECKSUMS).exists():
         return [folder]
     if folder.name != "checkpoints" or (folder / "checkpoints").is_dir():

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxgpt.util.paths import expand_home
+
 logger = logging.getLogger(__name__)
 
 _WORD = r"\w[^\s/\\:@*?]*"
@@ -98,9 +100,7 @@ class _Snapshot:
             return True
         if any(self._path(file, notes).exists() for notes in (_THEIR_NOTES, _OUR_NOTES)):
             return False
-        if hasattr(
-            huggingface_hub, "get_cached_repo_tree"
-        ):  # the listing that newer versions of snapshot_download keep
+        if hasattr(huggingface_hub, "get_cached_repo_tree"):  # the listing that a newer snapshot_download keeps
             with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
                 tree = huggingface_hub.get_cached_repo_tree(self._repository, revision=self.commit)
                 return any(entry.path == file for entry in tree)
@@ -217,7 +217,7 @@ def _named(name: str) -> _Snapshot:
     from huggingface_hub import constants
 
     repository, _, revision = name.partition("@")
-    return _snapshot(Path(constants.HF_HUB_CACHE).expanduser(), repository, revision or "main")
+    return _snapshot(expand_home(constants.HF_HUB_CACHE), repository, revision or "main")
 
 
 @functools.cache

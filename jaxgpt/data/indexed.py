@@ -11,12 +11,13 @@ import uuid
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from jaxgpt.data.mapped import map_bytes, release_pages
 from jaxgpt.errors import UserError
+from jaxgpt.util.paths import expand_home
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
@@ -32,7 +33,7 @@ def token_dtype(vocab_size: int) -> np.dtype:
 
 def as_prefix(path: str | Path) -> Path:
     """People name a dataset by either of its files, or by what the shell completes: the prefix and a dot."""
-    path = Path(path).expanduser()
+    path = expand_home(path)
     if Path(f"{path}.idx").is_file():
         return path
     if path.name.endswith(".") and path.name.strip("."):
@@ -152,27 +153,21 @@ class IndexedDataset:
             raise UserError(f"{self.idx_path} is damaged: its offsets disagree with its lengths. Copy it again.")
 
 
-class IndexedWriter:
+class IndexedWriter(contextlib.ExitStack):
     """Writes a dataset in constant memory. Nothing has its final name before `commit`."""
 
     def __init__(self, prefix: str | Path, dtype: np.dtype) -> None:
+        super().__init__()
         self.prefix, self.dtype = Path(prefix), np.dtype(dtype)
         self.sequences = self.documents = self.tokens = 0
         self.prefix.parent.mkdir(parents=True, exist_ok=True)
-        self._cleanup = contextlib.ExitStack()
         self._tag = uuid.uuid4().hex[:8]
         self._bin = self._open_partial("bin")
         self._lengths, self._boundaries = (
-            self._cleanup.enter_context(tempfile.TemporaryFile(dir=self.prefix.parent))  # noqa: SIM115
+            self.enter_context(tempfile.TemporaryFile(dir=self.prefix.parent))  # noqa: SIM115
             for _ in range(2)
         )
         self._boundaries.write(bytes(8))
-
-    def __enter__(self) -> "IndexedWriter":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self._cleanup.close()
 
     def write_tokens(self, tokens: np.ndarray) -> None:
         self._bin.write(tokens.astype(self.dtype, copy=False).data)
@@ -217,5 +212,5 @@ class IndexedWriter:
 
     def _open_partial(self, ending: str) -> IO[bytes]:
         path = Path(f"{self.prefix}.{ending}.{self._tag}.partial")
-        self._cleanup.callback(path.unlink, missing_ok=True)
-        return self._cleanup.enter_context(path.open("wb"))
+        self.callback(path.unlink, missing_ok=True)
+        return self.enter_context(path.open("wb"))
