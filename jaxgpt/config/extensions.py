@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from jaxgpt.config.schema import GROUPS, SETTINGS, Config, group_of
 from jaxgpt.config.setting import Setting
 from jaxgpt.errors import UserError, did_you_mean
+from jaxgpt.util.paths import expand_home
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -101,7 +102,7 @@ def run_file(path: Path) -> dict[str, Any]:
 
 def load_extension(name: str) -> None:
     """What `--extension` does."""
-    if not (path := Path(name).expanduser()).is_file() or path.suffix != ".py":
+    if not (path := expand_home(name)).is_file() or path.suffix != ".py":
         raise UserError(f"The extension {name!r} is not a Python file. Give the .py file that registers your code.")
     run_file(path)
 
