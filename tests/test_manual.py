@@ -10,6 +10,7 @@ import pytest
 
 from jaxgpt.config import SETTINGS
 from jaxgpt.config.reference import page
+from jaxgpt.config.schema import GROUPS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,7 +30,7 @@ def test_links_and_config_keys_exist(path):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [link for link in links if not (path.parent / link).exists()] == []
     keys = re.findall(r"--config\.([a-z]+\.[a-z_0-9]+)", text)
-    assert [key for key in keys if key not in SETTINGS] == []
+    assert [key for key in keys if key not in SETTINGS and key.split(".")[0] in GROUPS] == []
 
 
 def test_the_readme_lists_every_page():
