@@ -11,21 +11,15 @@ import jaxgpt.optim.optimizers  # noqa: F401  (ours take their names first)
 from jaxgpt.config import ModelConfig
 from jaxgpt.config.extensions import Factory, register
 from jaxgpt.errors import UserError
+from jaxgpt.model.context import Context
 from jaxgpt.model.definition import build
-from jaxgpt.run.callbacks import HOOKS
+from jaxgpt.model.layers import ColumnLinear, Norm, RowLinear, parameter
+from jaxgpt.parallel.sbp import B, P, S
+from jaxgpt.run.callbacks import HOOKS, Run
 
-__all__ = [
-    *(
-        "register_block",
-        "register_attention",
-        "register_mlp",
-        "register_optimizer",
-        "register_loss",
-        "register_callback",
-    ),
-    *("build_attention", "build_mlp", "parameter", "ColumnLinear", "RowLinear", "Norm", "B", "P", "S"),
-    *("Context", "ModelConfig", "Run"),
-]
+__all__ = ["B", "ColumnLinear", "Context", "ModelConfig", "Norm", "P", "RowLinear", "Run", "S", "parameter"]
+__all__ += ["build_attention", "build_mlp", "register_attention", "register_block", "register_mlp"]
+__all__ += ["register_callback", "register_loss", "register_optimizer"]
 
 
 def register_block(name: str, *, per_token: bool = False) -> Callable[[Factory], Factory]:

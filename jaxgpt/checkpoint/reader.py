@@ -40,11 +40,19 @@ def set_aside(folder: Path) -> None:
     logger.warning("Set %s aside as %s.", folder, folder.rename(target).name)
 
 
+def require_state(saved: SavedCheckpoint, abstract: dict[str, Any], optimizer: bool = True) -> None:
+    """Refuse a checkpoint whose arrays are not those of `Trainer.abstract_export`."""
+
+    def check() -> None:
+        for tree in TREES if optimizer else TREES[:1]:
+            require_arrays(saved.tree(tree), abstract[tree])
+
+    with saved.reading():
+        processes.from_first(check)
+
+
 def read_state(saved: SavedCheckpoint, abstract: dict[str, Any], optimizer: bool = True) -> dict[str, Any]:
     """What `Trainer.import_state` takes, sharded as `Trainer.abstract_export` says."""
     with saved.reading():
         folders = processes.from_first(lambda: {tree: str(saved.tree(tree)) for tree in TREES})
-        trees = TREES if optimizer else TREES[:1]
-        for tree in trees:
-            require_arrays(Path(folders[tree]), abstract[tree])
-        return {tree: read_tree(Path(folders[tree]), abstract[tree]) for tree in trees}
+        return {tree: read_tree(Path(folders[tree]), abstract[tree]) for tree in (TREES if optimizer else TREES[:1])}

@@ -11,7 +11,7 @@ from typing import cast
 import jax
 import numpy as np
 
-from jaxgpt.checkpoint.reader import read_state, set_aside
+from jaxgpt.checkpoint.reader import read_state, require_state, set_aside
 from jaxgpt.checkpoint.writer import CheckpointWriter
 from jaxgpt.cluster import processes
 from jaxgpt.cluster.memory_use import announce_saves
@@ -81,6 +81,8 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         }
         processes.require_agreement({**run, "strategy": repr(strategy), "tokenizer": start.tokenizer.fingerprint})
         trainer = Trainer(config, strategy, schedule, start.tokenizer.eod)
+        if start.checkpoint:
+            require_state(start.checkpoint, trainer.abstract_export(), start.with_optimizer)
         callbacks = Callbacks(config, workdir, stop)
         messages.introduce(config, strategy, trainer, start, remaining, data, workdir)
 

@@ -5,21 +5,20 @@ import math
 import os
 import re
 import shlex
+from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
 import tokenizers
 
+import jaxgpt.optim.optimizers  # noqa: F401  (it registers adamw)
 from jaxgpt.cli import main
 from jaxgpt.compat.megatron.translate import translate
 from jaxgpt.compat.megatron.words import parse_words
+from jaxgpt.config.extensions import registered
+from jaxgpt.config.schema import flatten
 from jaxgpt.data.tokenizer import configured_tokenizer
-from jaxgpt.optim.batch_sizes import BatchSizes
-from jaxgpt.optim.optimizers import apply_gradients
-from jaxgpt.optim.schedule import make_schedule
 from jaxgpt.run.strategy import load_strategy
-from jaxgpt.train.state import Counters, TrainState, initial_counters
 from tests.run.runs import corpus, records
 
 # A Megatron-DeepSpeed job, and the smaller values that stand in for its sizes.
@@ -178,14 +177,12 @@ def test_adams_flags_reach_the_update():
     optimizer = config_of(
         "--lr 0.1 --lr-decay-style constant --adam-beta1 0.5 --adam-beta2 0.75 --adam-eps 0.25"
     ).optimizer
-    counters = Counters(**initial_counters(optimizer))._replace(adam_steps=np.int32(1))
-    state = TrainState(np.float32(1), np.float32(0.2), np.float32(0.1), counters)
-    update = jax.jit(
-        lambda s: apply_gradients(s, np.float32(0.4), 8, False, optimizer, make_schedule(optimizer, BatchSizes(8), 80))
-    )
+    moments = {"mu": np.float32(0.2), "nu": np.float32(0.1), "counters": {"adam_steps": np.int32(1)}}
+    adamw = registered("optimizer.name", "adamw").bind(flatten({"optimizer": vars(optimizer)}))
+    change, _ = adamw(optimizer.lr, 0.0, SimpleNamespace(decays=False)).update(np.float32(0.4), moments, np.float32(1))
     # The moments become 0.3 and 0.115, and this is the second step.
     expected = 1 - 0.1 * (0.3 / 0.75) / (math.sqrt(0.115 / 0.4375) + 0.25)
-    assert float(update(state)[0].params) == pytest.approx(expected, rel=1e-6)
+    assert 1 + float(change) == pytest.approx(expected, rel=1e-6)
 
 
 def test_the_merge_file_is_the_one_named(megatron, tmp_path):

@@ -59,7 +59,7 @@ def test_the_state_is_what_the_compiler_was_given(piped):
     arguments = header.partition("entry_computation_layout=")[2].partition("->")[0]
     shapes = [part.partition("]")[0] for part in arguments.split("f32[")[1:]]
     sizes = [math.prod(map(int, shape.split(","))) for shape in shapes if shape]
-    assert piped.memory.weights + piped.memory.optimizer == 4 * sum(sizes)
+    assert piped.memory.weights + piped.memory.optimizer == 4 * sum(sizes) + 4  # and Adam's count of steps
     assert min(vars(piped.memory).values()) > 0
 
 

@@ -6,7 +6,9 @@ import pytest
 
 from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
+from jaxgpt.errors import UserError
 from jaxgpt.explain.inspection import inspect_step
+from jaxgpt.model.fp8 import require_fp8_matmuls
 from jaxgpt.train.strategy import strategy_from_config
 from tests.support import dotted
 
@@ -107,3 +109,6 @@ def test_unrolled_zero3_in_fp8_gathers_a_layer_at_a_time():
 def test_a_head_of_256_compiles_for_blackwell():
     step = compiled("b200", model__num_layers=1, model__num_attention_heads=3, model__vocab_size=512)
     assert step.attention.kernel.name == "blockwise" and not step.time.unpriced
+    in_fp8 = step.text.count('"__cublas$lt$matmul$f8"')
+    with pytest.raises(UserError, match=f"left {in_fp8} of"):  # so each of them is known for a linear's
+        require_fp8_matmuls(step.text.replace("$f8", ""))

@@ -101,7 +101,7 @@ def test_a_model_profile_has_the_real_stash_and_sets_the_predicted_time(tmp_path
     }
     plain, informed = CostModel(config, hardware), CostModel(config, hardware, measurements)
     for found in measurements:
-        share = plain.share(LayerStrategy(found.tensor, recompute=found.recompute), found.tensor, 2)
+        share = plain.shard(LayerStrategy(found.tensor, recompute=found.recompute), found.tensor, 2)
         assert informed.seconds(found.part, share) == pytest.approx(found.seconds)
         assert found.part != "layer" or plain.layer(share).kept == found.kept_bytes
     with pytest.raises(UserError, match=r"made with model\.hidden_size=32, and this config has 64"):
@@ -118,7 +118,7 @@ def test_a_split_layer_is_profiled_by_the_difference_of_two_depths(monkeypatch):
     assert [part.seconds for part in (layer, embedding, head)] == pytest.approx([0.1, 0.01, 0.02])
     assert (layer.zero3_devices, head.zero3_devices) == (8, 1)
     parts = CostModel(config, nominal_cpu(1, 8))
-    assert layer.kept_bytes == parts.layer(parts.share(LayerStrategy(), 1, 1)).kept
+    assert layer.kept_bytes == parts.layer(parts.shard(LayerStrategy(), 1, 1)).kept
 
 
 @pytest.mark.h100
@@ -196,8 +196,8 @@ def test_galvatrons_profiles_give_its_figures(shared, tmp_path):
     assert Traffic(hardware).seconds("send", 1e12, Group(2, 8)) == pytest.approx(1e3 / 7.96595, rel=1e-3)
     assert hardware.overlap_slowdown == pytest.approx(1.146, abs=1e-3)
     parts = CostModel(load_config("gpt3_6_7b"), hardware, measurements)
-    assert parts.layer(parts.share(LayerStrategy(), 1, 2)).compute == pytest.approx(2 * 3 * 4.62435e-3, rel=1e-4)
-    assert parts.layer(parts.share(LayerStrategy(2), 2, 3)).kept == pytest.approx(3 * 176.1565 * 2**20, rel=1e-4)
+    assert parts.layer(parts.shard(LayerStrategy(), 1, 2)).compute == pytest.approx(2 * 3 * 4.62435e-3, rel=1e-4)
+    assert parts.layer(parts.shard(LayerStrategy(2), 2, 3)).kept == pytest.approx(3 * 176.1565 * 2**20, rel=1e-4)
 
     _, usable = read(*folder.glob("models/memory*hidden1600*"), config=load_config("gpt2_1558m"))  # with 25 heads
     assert {found.tensor for found in usable} == {1}

@@ -50,8 +50,11 @@ def test_a_program_whose_matmuls_were_left_in_bf16_is_refused():
     def call(target, scope):
         return f'%y = custom-call(%x), custom_call_target="__cublas$lt${target}", metadata={{op_name="a/{scope}/b"}}\n'
 
-    rest, layer = call("matmul", "head") + call("matmul", "layer_0/attention/kernel"), call("matmul$f8", "layer_0/mlp")
+    rest, layer = (
+        call("matmul", "head") + call("matmul", "layer_0/attention/kernel"),
+        call("matmul$f8", "layer_0/linear"),
+    )
     require_fp8_matmuls(rest + layer)
-    for program, count in (rest, "all"), (rest + layer + call("matmul", "layers_1-3/mlp"), "1"):
+    for program, count in (rest, "all"), (rest + layer + call("matmul", "layers_1-3/transpose(jvp(linear))"), "1"):
         with pytest.raises(UserError, match=f"left {count} of the layers' matmuls"):
             require_fp8_matmuls(program)

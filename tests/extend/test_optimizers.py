@@ -1,0 +1,62 @@
+"""Any Optax transformation, sharded and saved."""
+
+import jax
+import optax
+import pytest
+
+from jaxgpt import extend
+from jaxgpt.cluster.profile import nominal_cpu
+from jaxgpt.errors import UserError
+from jaxgpt.optim.sharded import Optimizer
+from jaxgpt.plan.cost.model import CostModel
+from jaxgpt.plan.cost.step import estimate
+from jaxgpt.train.step_memory import shard_bytes
+from jaxgpt.util.trees import named_leaves
+from tests.layouts import assert_same_bits, largest_difference, make_trainer, random_tokens, random_weights
+from tests.support import small_config
+
+SETTINGS = {"model__num_layers": 3, "model__bias": False, "optimizer__warmup_iters": 0, "optimizer__clip_grad": 0}
+UNEVEN = {"parallel__pipeline": 2, "parallel__tensor": 2, "parallel__zero": 3}
+
+
+@pytest.mark.parametrize("name", ["lion", "factored"])
+def test_steps_under_a_padded_layout_are_optaxs_on_the_logical_weights(name):
+    trainer = make_trainer(small_config(optimizer__name=name, **SETTINGS | UNEVEN), 8)
+    weights, declared = random_weights(trainer), trainer.storage.gpt.declarations
+    state, build = trainer.init_state(weights), Optimizer(trainer.config).build
+    expected = build(0.0, 0.0, declared).init(weights)
+    for seed in range(2):
+        batch = trainer.place_batch(random_tokens(trainer.config, seed), 0)
+        gradients = jax.device_get(trainer.gradients(state, batch)[1])
+        state, metrics = trainer.step(state, batch)
+        plain = build(float(metrics["lr"]), float(metrics["weight_decay"]), declared)
+        updates, expected = jax.jit(plain.update)(gradients, expected, weights)
+        weights = optax.apply_updates(weights, updates)
+    exported = jax.device_get(trainer.export_state(state))
+    assert largest_difference(exported["params"], jax.device_get(weights)) < 1e-5
+    found, expected = named_leaves(exported["optimizer"]["state"]), named_leaves(jax.device_get(expected))
+    assert found.keys() == expected.keys() and largest_difference(found, expected) < 1e-5
+
+    other = make_trainer(small_config(optimizer__name=name, parallel__zero=1, **SETTINGS), 4)
+    assert_same_bits(other.export_state(other.import_state(exported)), exported)
+
+
+@pytest.mark.parametrize(("name", "moments"), [("adamw", 2), ("lion", 1)])
+def test_zero_splits_the_state_and_the_planner_knows_its_size(name, moments):
+    def trainer(zero):
+        return make_trainer(small_config(optimizer__name=name, parallel__zero=zero, **SETTINGS), 8)
+
+    whole, split = (
+        sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(trainer(zero).init_state().optimizer))
+        for zero in (0, 1)
+    )
+    assert whole == pytest.approx(moments * shard_bytes(trainer(0).storage.abstract()), rel=1e-3)
+    assert whole / split == pytest.approx(8, rel=0.05)
+    planned = estimate(CostModel(trainer(1).config, nominal_cpu(1, 8)), trainer(1).strategy).memory["state"]
+    assert planned == split + shard_bytes(trainer(1).storage.abstract())
+
+
+def test_factored_state_can_not_be_declared_elementwise(own_registry):
+    extend.register_optimizer("liar", elementwise=True)(own_registry["factored"].factory)
+    with pytest.raises(UserError, match="not shaped like its parameter"):
+        make_trainer(small_config(optimizer__name="liar"))
