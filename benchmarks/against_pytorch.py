@@ -5,7 +5,11 @@
 
 With no --config, the model has 6 layers, hidden size 384, 6 heads, sequence 256 and vocabulary 8192, at batch 8.
 Each variant is compiled and then probed for one step. Those with a chance take turns for some rounds, so that
-a machine whose speed drifts treats them alike.
+a machine whose speed drifts treats them alike. The result is the ratio of our best median to PyTorch's.
+
+`lean` is a short GPT module, `transformers` is that library's GPT-2, and `regional` is torch.compile block by block.
+PyTorch gets scaled-dot-product attention, fused AdamW, clipping, autocast, a padded vocabulary, TF32 on a GPU, and our
+allocator setting on a CPU. The fp8 variant has a ratio of its own, and never counts as our best.
 """
 
 import argparse

@@ -6,6 +6,9 @@
 It needs an 80 GB GPU, with JAX and PyTorch for CUDA, and no data or network. Only the part `training` needs the
 libraries for data, checkpoints and logs. The exit status is 1 if a number is wrong, a kernel has fallen back, or a part
 fails or runs out of time. A speed target that is missed is only reported.
+
+The parts `kernels`, `numerics` and `training` check numbers, and `pytest -m gpu` runs them as tests. `gpt2_124m`,
+`dropout` and `gpt3_1_3b` race compiled PyTorch in bf16. Name parts to run only those.
 """
 
 import argparse

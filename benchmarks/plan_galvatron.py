@@ -4,6 +4,8 @@
 
 FOLDER has Galvatron's files in `hardware`, `models` and `strategies`. They don't name the GPU, so what they leave
 out comes from the A100's data sheet. Each of our plans has the global batch of the example beside it.
+The files come from PKU-DAIR/Hetu-Galvatron (Apache-2.0). The comparison favours ours: they are chosen by the model
+that prices them, and its examples were made for another step.
 """
 
 import argparse

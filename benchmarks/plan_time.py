@@ -5,6 +5,9 @@
 The plans are the planner's own choice and a fixed spread of others. They take turns, so that a change in the
 machine's speed touches all alike. The profiles and the times are kept in FOLDER, and a second run only predicts again,
 unless the planner has made another choice. Take a new folder for a fresh run.
+
+On a CPU this shows that the model counts the right work. It says nothing of a GPU's kernels, overlap or network, nor
+of the price of a pipeline's bubble: an idle virtual device gives its core to the others.
 """
 
 import argparse
