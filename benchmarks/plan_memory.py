@@ -15,6 +15,7 @@ from pathlib import Path
 from jaxgpt.cluster.profile import data_sheet
 from jaxgpt.cluster.targets import Target
 from jaxgpt.config import Config, load_config
+from jaxgpt.config.extensions import load_extension
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.auto import compiled_peak
 from jaxgpt.plan.cost.model import CostModel
@@ -42,6 +43,11 @@ LAYOUTS = [
     ("gpt3_6_7b", 8, 4, "tensor=8 sequence=true pipeline=2 zero=1"),
     ("gpt3_6_7b", 2, 1, "pipeline=8 recompute=full"),
     ("llama_7b", 2, 2, "tensor=2 zero=2 recompute=full recompute_layers=20"),
+    # The block of examples/block.py, alone and in turn with ours.
+    ("gpt3_1_3b", 1, 4, "zero=1 model.block=gated"),
+    ("gpt3_1_3b", 1, 8, "zero=3 recompute=full model.block=gated gated.rank=512"),
+    ("gpt3_2_7b", 4, 2, "tensor=2 pipeline=2 sequence=true zero=3 model.block=gated gated.rank=512"),
+    ("llama_7b", 2, 2, "tensor=4 zero=2 recompute=selective model.block=transformer,gated gated.rank=512"),
 ]
 MIXED = [LayerStrategy(zero=3)] * 20 + [LayerStrategy(4, sequence=True, zero=1, recompute="selective")] * 12
 # Preset, hosts of 8, and the budget in GiB, for `jaxgpt plan` to fill.
@@ -55,7 +61,7 @@ class Compiler:
 
     def peak(self, config: Config, target: Target, strategy: Strategy) -> int:
         predicted = estimate(CostModel(config, data_sheet(target)), strategy).peak_bytes
-        if (key := f"{config.name} {target} {strategy}") not in self.peaks:
+        if (key := f"{config.name} {config.model.block} {target} {strategy}") not in self.peaks:
             self.peaks[key] = compiled_peak(config, target, strategy)
             self.path.write_text(json.dumps(self.peaks, indent=1))
         peak = self.peaks[key]
@@ -69,6 +75,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     compiler = Compiler(parser.parse_args().results)
     compile_on_host()
+    load_extension(str(Path(__file__).parents[1] / "examples" / "block.py"))
     print("predicted compiled  error  (GiB)")
     for preset, hosts, size, keys in LAYOUTS:
         flags = dict((word if "." in word else f"parallel.{word}").split("=") for word in keys.split())

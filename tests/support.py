@@ -25,3 +25,7 @@ def small_config(**settings):
 def small_flags(**settings):
     """The same as command-line words."""
     return [f"--config.{key}={value}" for key, value in (SMALL | dotted(settings)).items()]
+
+
+def model_settings(model):
+    return {f"model.{key}": value for key, value in vars(model).items() if key != "options"}

@@ -51,7 +51,7 @@ class Network:
         if precision not in DTYPES:
             raise UserError(f"The precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
         if tensor not in range(1, 2**20):
-            raise UserError(f"The tensor degree must be 1 or more, not {tensor!r}.")
+            raise UserError(f"The tensor degree must be a whole number above 0, not {tensor!r}. Use 1.")
         require_tensor_degree(config, tensor, f"The tensor degree {tensor}", len(devices))
         self.config, self.gpt, self.replicas = config, Gpt(config), len(devices) // tensor
         layer, depth = LayerStrategy(tensor), config.num_layers

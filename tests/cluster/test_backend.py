@@ -118,7 +118,8 @@ def test_a_target_needs_no_gpu(host, words):
 @pytest.mark.h100
 @pytest.mark.skipif(nvidia.has_driver(), reason="CUDA would load")
 def test_the_real_plugin_fails_to_load_in_a_few_lines():
-    program = "from jaxgpt import cli, nvidia; nvidia.has_driver = lambda: True; exit(cli.main(['bench', 'train']))"
+    program = "from jaxgpt import cli; from jaxgpt.cluster import nvidia; nvidia.has_driver = lambda: True; "
+    program += "exit(cli.main(['bench', 'train']))"
     done = run(sys.executable, "-c", program, env=environment(JAX_PLATFORMS=""))
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "JAX can't use its GPUs: " in done.stderr  # with the plugin's own words

@@ -129,7 +129,9 @@ def test_a_setting_that_no_family_knows_is_exported_only_at_its_default(
 ):
     model = open_model(write_folder(tmp_path / "source", kind))
     wider = dataclasses.make_dataclass("Wider", [(name, str, default)], bases=(ModelConfig,), frozen=True)
-    monkeypatch.setitem(SETTINGS, f"model.{name}", Setting(f"model.{name}", str, default, ""))
+    monkeypatch.setitem(
+        SETTINGS, f"model.{name}", SETTINGS.get(f"model.{name}", Setting(f"model.{name}", str, default, ""))
+    )
     model.config = wider(**vars(model.config) | {name: other})
     with pytest.raises(UserError, match=f"{FAMILIES[kind].title} has no model.{name}={other}\n"):
         export_model(model, tmp_path / "output", None, 2**30)

@@ -166,7 +166,12 @@ def test_the_planner_lays_out_whole_periods_that_the_trainer_takes():
 
 @pytest.mark.h100
 def test_the_planners_memory_for_the_example_is_within_a_tenth_of_the_compilers():
-    flags = {"model__block": "gated", "gated__rank": 512, "model__num_layers": 4, "train__micro_batch_size": 8}
+    flags = {
+        "model__block": "gated",
+        "gated__rank": 512,
+        "compiler__unroll_layers": False,
+        "train__micro_batch_size": 8,
+    }
     config, target = load_config("gpt3_1_3b", dotted(flags | {"parallel__zero": 3})), Target.parse("h100:8")
     plan = estimate(CostModel(config, data_sheet(target)), strategy_from_config(config, 8))
     assert plan.peak_bytes == pytest.approx(compiled_peak(config, target, plan.strategy), rel=0.1)

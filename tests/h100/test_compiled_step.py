@@ -104,11 +104,10 @@ def test_unrolled_zero3_in_fp8_gathers_a_layer_at_a_time():
     gathers = [each for each in step.program.collectives if each.kind == "all-gather"]
     assert all(each.loops for each in gathers if each.in_layer)
     assert max(each.bytes for each in gathers if each.in_layer) <= 2 * 12 * 4096**2
+    with pytest.raises(UserError, match=f"left {len(dense)} of"):  # so each of them is known for a linear's
+        require_fp8_matmuls(step.text.replace("$f8", ""))
 
 
 def test_a_head_of_256_compiles_for_blackwell():
     step = compiled("b200", model__num_layers=1, model__num_attention_heads=3, model__vocab_size=512)
     assert step.attention.kernel.name == "blockwise" and not step.time.unpriced
-    in_fp8 = step.text.count('"__cublas$lt$matmul$f8"')
-    with pytest.raises(UserError, match=f"left {in_fp8} of"):  # so each of them is known for a linear's
-        require_fp8_matmuls(step.text.replace("$f8", ""))

@@ -16,6 +16,7 @@ from jaxgpt.run.models import open_model
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.strategy import strategy_from_config
 from tests.inference.reference import CONTEXT, VOCABULARY, Reference, random_tensors, write_folder
+from tests.support import model_settings
 
 TOKENS = np.random.default_rng(1).integers(VOCABULARY, size=(3, CONTEXT - 3))
 
@@ -35,7 +36,7 @@ def test_logits_are_the_familys(folder, kind, tensor):
 def test_weights_go_straight_onto_a_training_mesh(folder):
     model = open_model(folder("llama"))
     layout = {"parallel.tensor": 2, "parallel.pipeline": 2, "parallel.zero": 3}
-    config = Config.build({f"model.{key}": value for key, value in vars(model.config).items()} | layout)
+    config = Config.build(model_settings(model.config) | layout)
     abstract = Trainer(config, strategy_from_config(config, 8)).abstract_export()["params"]
     weights = model.weights(abstract)
     assert_same_weights(weights, model.weights())

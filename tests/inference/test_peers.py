@@ -20,7 +20,7 @@ from jaxgpt.run.models import open_model
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.strategy import strategy_from_config
 from tests.inference.reference import CONTEXT, EOD, VOCABULARY, Reference, read_tensors, write_folder
-from tests.support import small_flags
+from tests.support import model_settings, small_flags
 
 pytestmark = pytest.mark.peer
 
@@ -145,7 +145,7 @@ def test_twenty_steps_match_pytorchs_adamw(folder, kind):
     import torch
 
     model, (theirs, _) = open_model(folder(kind)), in_transformers(folder(kind))
-    settings = {f"model.{key}": value for key, value in vars(model.config).items() if "dropout" not in key}
+    settings = {key: value for key, value in model_settings(model.config).items() if "dropout" not in key}
     settings |= {"train.iters": 20, "train.global_batch_size": 8, "train.precision": "fp32", "parallel.tensor": 2}
     adam = {"lr": 3e-3, "beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.1, "clip_grad": 1.0}
     adam |= {"decay_style": "constant", "warmup_iters": 0}

@@ -16,7 +16,7 @@ from jaxgpt.run.start import find_start, open_run_data
 from tests.data.support import documents_of, everything, json_lines, write_dataset
 from tests.data.tokenizer_folders import write_words
 from tests.inference.reference import Reference, write_folder
-from tests.support import small_config, small_flags
+from tests.support import model_settings, small_config, small_flags
 
 FIRST_RELEASE = Path(__file__).parents[1] / "run" / "format1"
 LLAMA = Reference("llama")
@@ -97,8 +97,7 @@ def test_a_run_hands_on_all_that_its_tokenizer_came_with(base, tmp_path, command
     shutil.rmtree(source)
     for key in ("checkpoint__resume_from", "checkpoint__init_from"):
         config = configured(base / "text.jsonl", **{key: str(run)}).override(
-            {f"model.{name}": value for name, value in vars(open_model(run).config).items()}
-            | ({"data.tokenizer": str(run)} if "resume" in key else {})
+            model_settings(open_model(run).config) | ({"data.tokenizer": str(run)} if "resume" in key else {})
         )
         assert find_start(config, None).tokenizer.start_tokens == (1,)
     command("export", "--model", run, "--output", output)
