@@ -130,7 +130,7 @@ def trace_layer(
             token_weights=jnp.ones((rows, length)),
             layout=Layout(tensor=("tensor",) * (tensor > 1), sequence=sequence),
             precision=precision,
-            kernel=recording if kept is None else _kernel_stand_in,
+            kernel=recording if kept is None else per_token_kernel,
         )
         if kept is None:
             trace.sums = tuple(layer(weights, x, context, 0).sums)
@@ -151,7 +151,8 @@ def trace_layer(
 _for_training = functools.cache(Layer.for_training)
 
 
-def _kernel_stand_in(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array, *_: Any) -> jax.Array:
+def per_token_kernel(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array, *_: Any) -> jax.Array:
+    """A stand-in for attention, in which positions do not meet."""
     return _attention_stand_in(q, k, v)
 
 
@@ -177,6 +178,10 @@ def _stand_in_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
     return y, (q, k, v, y, log_sum_exp)
 
 
-_attention_stand_in.defvjp(
-    _stand_in_forward, lambda kept, dy: (dy * kept[0] * kept[3] * kept[4].astype(dy.dtype), *kept[1:3])
-)
+def _stand_in_backward(kept: Any, dy: jax.Array) -> Any:
+    q, k, v, y, log_sum_exp = kept
+    each_token = (dy * y * log_sum_exp.astype(dy.dtype)).sum(axis=2, keepdims=True)
+    return each_token * q, each_token * k, each_token * v
+
+
+_attention_stand_in.defvjp(_stand_in_forward, _stand_in_backward)

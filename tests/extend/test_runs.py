@@ -6,16 +6,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import jaxgpt
 from jaxgpt import extend
 from jaxgpt.cli import main
 from jaxgpt.config import SETTINGS, load_config
 from jaxgpt.errors import UserError
+from jaxgpt.model.gpt import Gpt
+from jaxgpt.model.probe import check_dependencies
 from tests.extend.conftest import EXAMPLES, FILES
 from tests.run.runs import assert_same_state, column, records, rewound, saved, status, untimed
-from tests.support import small_flags
+from tests.support import small_config, small_flags
 
 OWN = {
     "model__block": "gated",
@@ -185,3 +189,31 @@ def test_an_example_is_short_and_its_own_command_runs(example, tmp_path, monkeyp
     assert len(text.splitlines()) < 60 and f"examples/{example.name}" in command
     assert main([*command[1:], f"--workdir={tmp_path}", *small_flags(data__path="builtin:mock")]) == 0
     assert len(records(tmp_path)) == 1
+
+
+@pytest.mark.parametrize(
+    ("mix", "message"),
+    [
+        (lambda x: x.mean(axis=0), "mixes the rows"),
+        (lambda x: x.mean(axis=1, keepdims=True), "reads later positions"),
+        (lambda x: x.cumsum(axis=1), "without per_token=True"),
+    ],
+)
+def test_a_block_that_reads_what_it_must_not_is_refused(train, own_registry, tmp_path, capsys, mix, message):
+    @extend.register_mlp("leaky", per_token=True)
+    class Leaky(nnx.Module):
+        def __init__(self, config, rngs):
+            self.gate = nnx.Param(jnp.zeros(config.hidden_size))
+
+        def __call__(self, x, context):
+            return self.gate * x * mix(x)
+
+    train(tmp_path, model__mlp="leaky", status=1)
+    assert message in capsys.readouterr().err
+
+
+def test_a_block_that_ignores_document_masks_is_reported(caplog):
+    for block, has_documents in ("mixer", False), ("gated", True), ("mixer", True):
+        assert not caplog.text
+        check_dependencies(Gpt(small_config(model__block=block).model).kinds[0], has_documents)
+    assert "mixer reads across documents" in caplog.text

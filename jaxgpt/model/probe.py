@@ -1,0 +1,52 @@
+"""Which inputs one output of an extension's block depends on. A wrong answer would otherwise go unseen in training."""
+
+import functools
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpt.errors import UserError
+from jaxgpt.model.context import make_context
+from jaxgpt.model.definition import Layer
+from jaxgpt.model.trace import per_token_kernel
+
+logger = logging.getLogger(__name__)
+
+_LONGEST = 256
+
+
+def check_dependencies(layer: Layer, has_documents: bool) -> None:
+    """Refuse a block that mixes rows, reads later positions, or is not as `per_token` as it declares."""
+    length, name = min(layer.config.seq_length, _LONGEST), " and ".join(layer.extensions)
+    place = length // 2
+    reads = _reads(layer, length, place, has_documents)
+    if reads[1].any():
+        raise UserError(
+            f"{name} mixes the rows of a batch, so its results would change with the layout. Keep them apart."
+        )
+    if reads[0, place + 1 :].any():
+        raise UserError(f"{name} reads later positions, and so sees the token that it is to predict. Make it causal.")
+    if reads[0, :place].any() and layer.per_token:
+        raise UserError(f"{name} mixes positions outside context.attend. Register it without per_token=True.")
+    if reads[0, :place].any() and has_documents:
+        logger.warning("%s reads across documents, in spite of data.reset_attention_mask. See context.documents.", name)
+
+
+@functools.cache
+def _reads(layer: Layer, length: int, place: int, has_documents: bool) -> np.ndarray:
+    """[2 rows, length]: where the first row's output at `place`, which starts a document, has a gradient."""
+
+    @jax.jit
+    def gradient(key: jax.Array) -> jax.Array:
+        positions = jnp.arange(length)[None]
+        documents = (positions >= place).astype(jnp.int32).repeat(2, axis=0) if has_documents else None
+        context = make_context(layer.config, positions, documents=documents, kernel=per_token_kernel)
+        # Off their initial values, since a weight that starts at zero would hide a path.
+        weights = jax.tree.map(lambda w: w + 0.02 * jax.random.normal(key, w.shape), layer.initial_weights(key))
+        x, along = jax.random.normal(key, (2, 2, length, layer.config.hidden_size))
+        return jax.grad(lambda x: (along * layer(weights, x, context, 0).x)[0, place].sum())(x)
+
+    sizes = np.abs(gradient(jax.random.key(0))).max(axis=-1)
+    return sizes > 1e-5 * sizes.max()  # a convolution by FFT leaves rounding everywhere
