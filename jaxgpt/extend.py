@@ -21,40 +21,37 @@ __all__ = ["B", "ColumnLinear", "Context", "ModelConfig", "Norm", "P", "RowLinea
 __all__ += ["build_attention", "build_mlp", "register_attention", "register_block", "register_mlp"]
 __all__ += ["register_callback", "register_loss", "register_optimizer"]
 
+_MODULE = {"__init__": "self, config, rngs", "__call__": "self, x, context"}
+
 
 def register_block(name: str, *, per_token: bool = False) -> Callable[[Factory], Factory]:
     """For `model.block`. With `per_token`, it declares that positions meet only in `context.attend`."""
-    return _register_module("block", name, per_token)
+    return _register("block", name, _MODULE, per_token=per_token)
 
 
 def register_attention(name: str, *, per_token: bool = False) -> Callable[[Factory], Factory]:
     """For `model.attention`."""
-    return _register_module("attention", name, per_token)
+    return _register("attention", name, _MODULE, per_token=per_token)
 
 
 def register_mlp(name: str, *, per_token: bool = False) -> Callable[[Factory], Factory]:
     """For `model.mlp`."""
-    return _register_module("mlp", name, per_token)
+    return _register("mlp", name, _MODULE, per_token=per_token)
 
 
 def register_optimizer(name: str, *, elementwise: bool = False) -> Callable[[Factory], Factory]:
     """For `optimizer.name`. With `elementwise`, it declares that no value's update depends on another value."""
-    return register("optimizer", name, elementwise=elementwise)
+    return _register("optimizer", name, {"": "learning_rate, weight_decay, parameters"}, elementwise=elementwise)
 
 
 def register_loss(name: str) -> Callable[[Factory], Factory]:
     """For `train.loss`."""
-    return register("loss", name)
+    return _register("loss", name, {"": "logits, labels"})
 
 
 def register_callback(name: str) -> Callable[[Factory], Factory]:
     """For `train.callbacks`."""
-
-    def is_callback(given: Any) -> bool:
-        hooks = {method for method in dir(given) if method.startswith("on_")}
-        return inspect.isclass(given) and bool(hooks) and hooks <= set(HOOKS)
-
-    return _checking(register("callback", name), is_callback, f"a class whose hooks are among {', '.join(HOOKS)}")
+    return _register("callback", name, {"__init__": "self", **HOOKS})
 
 
 def build_attention(config: ModelConfig, rngs: nnx.Rngs) -> Any:
@@ -67,19 +64,22 @@ def build_mlp(config: ModelConfig, rngs: nnx.Rngs) -> Any:
     return build("mlp", config, rngs)
 
 
-def _register_module(kind: str, name: str, per_token: bool) -> Callable[[Factory], Factory]:
-    add = register(kind, name, per_token=per_token)
-    return _checking(
-        add, lambda given: inspect.isclass(given) and issubclass(given, nnx.Module), "a subclass of nnx.Module"
-    )
+def _register(kind: str, name: str, signatures: dict[str, str], **traits: bool) -> Callable[[Factory], Factory]:
+    """`signatures` has the arguments of each method, or under "" those of a function."""
+    add = register(kind, name, None, **traits)
 
-
-def _checking(
-    add: Callable[[Factory], Factory], fits: Callable[[Any], bool], wanted: str
-) -> Callable[[Factory], Factory]:
     def check_and_add(factory: Factory) -> Factory:
-        if not fits(factory):
-            raise UserError(f"{getattr(factory, '__name__', factory)} can't be registered: it must be {wanted}.")
+        hooks = {method for method in dir(factory) if method.startswith("on_")}
+        if signatures is _MODULE and not (inspect.isclass(factory) and issubclass(factory, nnx.Module)):
+            raise UserError(f"The {kind} {name} must be a subclass of nnx.Module.")
+        if kind == "callback" and not (inspect.isclass(factory) and hooks and hooks <= HOOKS.keys()):
+            raise UserError(f"The callback {name} must be a class whose hooks are among {', '.join(HOOKS)}.")
+        for method, wanted in signatures.items():
+            function = getattr(factory, method, None) if method else factory
+            if inspect.isfunction(function) and inspect.unwrap(function).__code__.co_argcount != wanted.count(",") + 1:
+                raise UserError(
+                    f"{method or 'The function'} of the {kind} {name} must take ({wanted}). Options go after a *."
+                )
         return add(factory)
 
     return check_and_add

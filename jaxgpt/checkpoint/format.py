@@ -18,7 +18,7 @@ from jaxgpt.config.model import PATTERN_KEYS
 from jaxgpt.config.schema import flatten, known_groups
 from jaxgpt.errors import UserError
 from jaxgpt.util.checksum import size_and_crc
-from jaxgpt.util.json_files import check_format, read_stored_object
+from jaxgpt.util.json_files import check_format, naming, read_stored_object
 from jaxgpt.util.paths import expand_home
 
 FORMAT = 1
@@ -73,7 +73,8 @@ class SavedCheckpoint:
     def model(self) -> ModelConfig:
         groups = known_groups(self.description["config"])
         names = {"model"}.union(*(groups["model"].get(key, "").split(",") for key in PATTERN_KEYS))
-        return Config.build(flatten({name: groups[name] for name in names & groups.keys()})).model
+        with naming(f"In the checkpoint {self.path}"):
+            return Config.build(flatten({name: groups[name] for name in names & groups.keys()})).model
 
     @property
     def data_order(self) -> dict[str, Any]:

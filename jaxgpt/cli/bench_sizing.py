@@ -101,6 +101,9 @@ def _sweep(args: argparse.Namespace, kind: str, axes: dict[str, list[int]], conf
     start_devices()
     names = BLOCKS if "all" in (args.blocks or ()) else args.blocks or ["layer"]
 
+    if kind == "layer" and len(config.model.pattern) > 1:
+        logger.warning("Only the first layer of the pattern is timed. Name each kind alone to time the others.")
+
     def layer_at(**point: int) -> dict[str, Benchmark]:
         blocks = layer_benchmarks(_config_at(args, point), point["tensor"], point["micro_batch"])
         if missing := [name for name in names if name not in blocks]:

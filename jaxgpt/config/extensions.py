@@ -78,6 +78,8 @@ def registered(key: str, name: str) -> Extension:
     """The extension of this name, which is a value of the config key."""
     kind = SETTINGS[key].names
     known = {each: extension for each, extension in _REGISTERED.items() if extension.kind == kind}
+    if name not in known and name in _REGISTERED:
+        raise UserError(f"{key} can't be {name}, which is registered with register_{_REGISTERED[name].kind}.")
     if name not in known:
         others = f" The others are {', '.join(known)}.{did_you_mean(name, known)}" if known else ""
         raise UserError(

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 
 from jaxgpt.config import ModelConfig
@@ -35,6 +36,14 @@ class Record:
     """Between a ColumnLinear and a RowLinear, where a value may or may not be split over the tensor axis."""
     sums: dict[str, jax.Array] = field(default_factory=dict)
     cache: list[Any] = field(default_factory=list)
+    columns: list[tuple[jax.Array, jax.Array]] = field(default_factory=list)
+    """What `to_columns` was given, and gave, so that linears with one input share one collective."""
+    trace: Any = field(default_factory=get_opaque_trace_state)
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether the caller is within a scan or another transformation, whose values can't be kept here."""
+        return get_opaque_trace_state() != self.trace
 
 
 @jax.tree_util.register_dataclass
@@ -73,9 +82,16 @@ class Context:
         return dataclasses.replace(self, **changes)
 
     def to_columns(self, x: jax.Array) -> jax.Array:
-        """From the residual stream to work that is split over the tensor axis."""
-        self.record.in_branch = True
-        return self.layout.to_columns(x.astype(self.dtype))
+        """From the residual stream's placement to work that is split over the tensor axis. It sums the gradient."""
+        record = self.record
+        record.in_branch = True
+        for given, made in record.columns:
+            if x is given or x is made:
+                return made
+        made = self.layout.to_columns(x.astype(self.dtype))
+        if not record.is_nested:
+            record.columns.append((x, made))
+        return made
 
     def from_rows(self, x: jax.Array) -> jax.Array:
         """Sum the devices' parts into the residual stream's placement."""
@@ -106,8 +122,8 @@ class Context:
         config, record, length = self.config, self.record, self.positions.shape[1]
         if q.ndim != 4 or k.shape != v.shape or (q.shape[1], k.shape[1]) != (length, length) or q.shape[2] % k.shape[2]:
             raise UserError(
-                f"attend takes queries [rows, {length}, heads, size], and keys and values [rows, {length}, groups, "
-                f"size], not {q.shape}, {k.shape} and {v.shape}. With per_token=True, make them by ColumnLinear."
+                "attend takes queries [rows, length, heads, size], and keys and values [rows, length, groups, size], "
+                "over the whole sequence. With per_token=True, make them by ColumnLinear."
             )
         size, documents = q.shape[-1], self.documents is not None
         scale = size**-0.5 if scale is None else scale
@@ -147,13 +163,17 @@ class Context:
     def _add(self, kind: str, name: str, values: jax.Array, split: bool) -> None:
         if (weights := self.token_weights) is None:
             return
+        if self.record.is_nested or (kind == "metric" and f"{kind}/{name}" in self.record.sums):
+            raise UserError(
+                f"Add the {kind} {name!r} outside any scan or other transformation, and a metric only once."
+            )
         is_part = split or self.layout.sequence
         if not split:
             weights = sbp.convert(weights, self.layout.tensor, B, self.layout.residual)
         if jnp.shape(values) != weights.shape or not re.fullmatch(r"\w+", name):
             raise UserError(
-                f"The {kind} {name!r} needs a one-word name and a value for each token, [rows, length], but has the "
-                f"shape {jnp.shape(values)}. A mean over this device's rows would change with the layout."
+                f"The {kind} {name!r} needs a one-word name and a value for each token, [rows, length]. "
+                "A mean over this device's rows would change with the layout."
             )
         total = jnp.where(weights > 0, weights * values.astype(jnp.float32), 0).sum()
         total = total if is_part else sbp.convert(total, self.layout.tensor, B, P)

@@ -30,6 +30,10 @@ _FLAX_NAMES = {
     "bias": ("bias", False),
     "scale": ("gain", True),
 }
+_UNTRAINABLE = (
+    "{} is state that can't be trained, and a block holds only nnx.Params of floats. Compute constants in __call__, "
+    "and use context.dropout in place of nnx.Dropout."
+)
 
 
 def build(key: str, config: ModelConfig, rngs: nnx.Rngs) -> Any:
@@ -42,8 +46,9 @@ class ModuleDef:
 
     def __init__(self, make: Callable[[ModelConfig, nnx.Rngs], nnx.Module], config: ModelConfig) -> None:
         self._make, self.config = make, config
-        self._abstract = nnx.eval_shape(lambda: make(config, nnx.Rngs(0)))
-        self._graph, state = nnx.split(self._abstract)
+        module = nnx.eval_shape(lambda: _without_constants(make(config, nnx.Rngs(0))))
+        self.classes = {type(each) for _, each in nnx.iter_modules(module)}
+        self._graph, state = nnx.split(module)
         variables = dict(nnx.to_flat_state(state))
         self._paths = {".".join(map(str, path)): path for path in variables}
         self.declarations = nest({name: _declaration(name, variables[path]) for name, path in self._paths.items()})
@@ -69,20 +74,11 @@ class Layer(ModuleDef):
 
     def __init__(self, config: ModelConfig, extensions: tuple[Extension, ...]) -> None:
         super().__init__(functools.partial(build, "block"), config)
-        self.per_token = all(extension.traits["per_token"] for extension in extensions)
+        parts = {getattr(config, each.kind): each for each in extensions if each.factory in self.classes}
+        self.per_token = all(each.traits["per_token"] for each in parts.values())
         """Whether positions meet only in `attend`, so that the rest can run on any of them alone."""
-        own = {
-            getattr(config, key): each for key, each in zip(PATTERN_KEYS, extensions, strict=True) if not each.is_ours
-        }
-        self.extensions = list(own)
+        self.extensions = [name for name, each in parts.items() if not each.is_ours]
         """The names of its parts that are the user's."""
-        built = {type(module) for _, module in nnx.iter_modules(self._abstract)}
-        for name, extension in own.items():
-            if extension.factory not in built:
-                raise UserError(
-                    f"model.{extension.kind}={name} can't be honoured: the block {config.block} does not call "
-                    f"build_{extension.kind}. Have it do so, or drop the setting."
-                )
 
     def inner(self, layout: Layout) -> Layout:
         """The layout that the block itself sees."""
@@ -100,7 +96,7 @@ class Layer(ModuleDef):
         def run(arguments: tuple[jax.Array, Context]) -> LayerOutput:
             x, context = arguments[0], arguments[1].replace(record=Record(dropout_site=1))
             if getattr(y := block(x, context), "shape", None) != x.shape:
-                raise UserError(f"The block {self.config.block} must return one array, of its input's shape {x.shape}.")
+                raise UserError(f"The block {self.config.block} must return one array, shaped like its input.")
             return LayerOutput(y.astype(x.dtype), context.record.sums, context.record.cache)
 
         block = self.bind(jax.tree.map(cast, self.declarations, weights))
@@ -125,12 +121,17 @@ _layer = functools.lru_cache(256)(Layer)
 module_def = functools.lru_cache(256)(ModuleDef)
 
 
+def _without_constants(module: nnx.Module) -> nnx.Module:
+    for _, each in nnx.iter_modules(module):
+        for name, value in vars(each).items():
+            if any(isinstance(item, jax.Array) for item in (value if isinstance(value, list | tuple) else [value])):
+                raise UserError(_UNTRAINABLE.format(name))
+    return module
+
+
 def _declaration(name: str, variable: Any) -> Declaration:
     if not isinstance(variable, nnx.Param) or not jnp.issubdtype(variable.dtype, jnp.floating):
-        raise UserError(
-            f"{name} is state that can't be trained, and a block holds only nnx.Params of floats. Compute constants "
-            "in __call__, and use context.dropout in place of nnx.Dropout."
-        )
+        raise UserError(_UNTRAINABLE.format(name))
     if (declared := getattr(variable, "declaration", None)) is None:
         role, fp32 = _FLAX_NAMES.get(name.rpartition(".")[2], ("matrix" if variable.ndim > 1 else "gain", True))
         declared = Declaration(variable.shape, role, Placement(), Placement(), fp32)

@@ -12,7 +12,8 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxgpt.config import ModelConfig
-from jaxgpt.config.extensions import register
+from jaxgpt.config.extensions import register, registered
+from jaxgpt.errors import UserError
 from jaxgpt.model.context import Context, Record, memory_passes
 from jaxgpt.model.definition import ModuleDef, build, layer_of, module_def
 from jaxgpt.model.layers import ColumnLinear, Norm, RowLinear, activate, flat, normal, parameter
@@ -129,6 +130,17 @@ class Gpt:
         self.pattern = [self.kinds.index(layer) for layer in period] if len(self.kinds) > 1 else [0]
         """The kind of each layer of one period."""
         self.layers = [period[number % len(period)] for number in range(config.num_layers)]
+        used = {name for layer in self.kinds for name in layer.extensions}
+        for key in ("attention", "mlp"):
+            if (
+                unused := {
+                    name for name in getattr(config, key).split(",") if not registered(f"model.{key}", name).is_ours
+                }
+                - used
+            ):
+                raise UserError(
+                    f"model.{key}={min(unused)} is in no layer: its block does not call build_{key}. Drop it."
+                )
         self.table_owner = "embedding" if config.tie_embeddings else "head"
 
     @property

@@ -115,7 +115,7 @@ def trace_layer(
 
     def recording(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array, *_: Any) -> jax.Array:
         trace.attention.append(AttentionCall(spec, q.shape[2], k.shape[2]))
-        return _attention_stand_in(q, k, v)
+        return per_token_kernel(spec, q, k, v)
 
     def weight(declared: Declaration) -> jax.ShapeDtypeStruct:
         shape = [size // tensor if declared.placement.tensor == S(d) else size for d, size in enumerate(declared.shape)]

@@ -31,13 +31,21 @@ class Optimizer:
         self.name, self.is_elementwise = config.optimizer.name, extension.traits["elementwise"]
         self.build = extension.bind(config)
         params = gpt.logical_shapes()
-        self.logical_state = jax.eval_shape(lambda params: self.init(gpt.declarations, params), params)
-        self.owners = _owners(self.logical_state, params)
+        init = jax.make_jaxpr(lambda rates, params: self.init(gpt.declarations, params, *rates), return_shape=True)
+        traced, state = init((0.0, 0.0), params)
+        if _reaches_outputs(traced.jaxpr, traced.jaxpr.invars[:2]):
+            raise UserError(
+                f"The optimizer {self.name} keeps learning_rate or weight_decay in its state, as inject_hyperparams "
+                "does, so the schedules would never reach it. Use them only in its updates."
+            )
+        self.owners = _owners(state, params)
         """The parameter that a leaf of the state is like, both by logical name."""
         self.bytes_per_value: dict[str, int] = collections.defaultdict(int)
         """For each parameter."""
         self.replicated_bytes = 0
-        for name, leaf in named_leaves(self.logical_state).items():
+        for name, leaf in named_leaves(state).items():
+            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                raise UserError(f"The optimizer {self.name} can't save the key {name}. Keep its jax.random.key_data.")
             if name in self.owners:
                 self.bytes_per_value[self.owners[name]] += leaf.dtype.itemsize
             elif self.is_elementwise and _owners({name: leaf}, params, any_shape=True):
@@ -48,9 +56,9 @@ class Optimizer:
             else:
                 self.replicated_bytes += leaf.size * leaf.dtype.itemsize
 
-    def init(self, declarations: Tree, params: Tree) -> Tree:
+    def init(self, declarations: Tree, params: Tree, learning_rate: Any = 0.0, weight_decay: Any = 0.0) -> Tree:
         """A state that is not a dictionary is put in one, so that every leaf has a name."""
-        state = self.build(jnp.float32(0), jnp.float32(0), declarations).init(params)
+        state = self.build(jnp.asarray(learning_rate), jnp.asarray(weight_decay), declarations).init(params)
         return state if isinstance(state, dict) and "state" not in state else {"state": state}
 
 
@@ -105,3 +113,11 @@ def _owners(state: Tree, params: Tree, any_shape: bool = False) -> dict[str, str
         ):
             owners[name] = owner
     return owners
+
+
+def _reaches_outputs(jaxpr: Any, inputs: list[Any]) -> bool:
+    reached = set(map(id, inputs))
+    for equation in jaxpr.eqns:
+        if reached.intersection(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return not reached.isdisjoint(map(id, jaxpr.outvars))

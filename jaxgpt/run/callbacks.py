@@ -11,7 +11,7 @@ from jaxgpt.config.extensions import registered
 from jaxgpt.config.schema import flatten
 from jaxgpt.run.signals import StopRequests
 
-HOOKS = ("on_step", "on_evaluation", "on_end")
+HOOKS = {"on_step": "self, run, metrics", "on_evaluation": "self, run, losses", "on_end": "self, run"}
 
 
 class Run:

@@ -164,7 +164,7 @@ def compare_with_one_device(config: Config) -> None:
     if processes.rank() == 0:
         print(result)
     if not result.passed:
-        fix = "Check what your extensions declare" if result.parameters else "Report this"
+        fix = "In your extensions, check gradient=P, split and to_columns" if result.parameters else "Report this"
         raise UserError(f"This layout does not give one device's numbers. Don't train with it. {fix}.")
 
 

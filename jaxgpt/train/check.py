@@ -1,6 +1,7 @@
 """`--check-loss`: a few steps under the chosen layout and on one device, side by side."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -14,6 +15,8 @@ from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.train.step import Trainer
 from jaxgpt.util.trees import named_leaves
 
+logger = logging.getLogger(__name__)
+
 # Relative. The half precisions round differently when sums are split over devices, and fp8 magnifies that.
 TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 5e-3, "fp8": 5e-2}
 _GRADIENT_TOLERANCE = 1e-3
@@ -26,7 +29,7 @@ class LossCheck:
     one_device: np.ndarray
     tolerance: float
     parameters: dict[str, float] = field(default_factory=dict)
-    """For a model with extensions: the relative difference in each parameter's gradient."""
+    """For a model with extensions: the relative difference in each parameter's gradient, loss and metric."""
 
     @property
     def differences(self) -> np.ndarray:
@@ -51,9 +54,9 @@ class LossCheck:
         lines.append(
             f"largest relative difference: {loss:.1e} in loss, {norm:.1e} in grad norm, {verdict} {self.tolerance:g}"
         )
-        lines += [f"the gradient of {name} is off by {self.parameters[name]:.1e}" for name in self.wrong_gradients[:5]]
+        lines += [f"{name} is off by {self.parameters[name]:.1e}" for name in self.wrong_gradients[:5]]
         if self.parameters and not self.wrong_gradients:
-            lines.append(f"every parameter's gradient is within {max(self.parameters.values()):.1e}")
+            lines.append(f"every parameter's gradient, loss and metric is within {max(self.parameters.values()):.1e}")
         return "\n".join(lines)
 
 
@@ -84,6 +87,7 @@ def check_loss(config: Config, strategy: Strategy, batches: Iterable[np.ndarray]
     layout, alone = map(run, _trainers(config, strategy, eod_token))
     check = LossCheck(layout, alone, TOLERANCE["fp8" if config.train.fp8 else config.train.precision])
     if any(layer.extensions for layer in Gpt(config.model).kinds):
+        logger.info("Comparing each parameter's gradient, in fp32.")
         check.parameters.update(_gradient_differences(config, strategy, whole_batches[0], eod_token))
     return check
 
@@ -101,8 +105,14 @@ def _gradient_differences(
     trainers, random = list(_trainers(config.override(exact), strategy, eod_token)), np.random.default_rng(0)
     weights = jax.device_get(trainers[1].storage.logical.join(trainers[1].init_state().params))
     weights = jax.tree.map(lambda weight: weight + 0.02 * random.standard_normal(weight.shape, np.float32), weights)
-    found, expected = (t.gradients(t.init_state(weights), t.place_batch(tokens[t.host_rows], 0))[1] for t in trainers)
-    found, expected = named_leaves(process_allgather(found, tiled=True)), named_leaves(jax.device_get(expected))
+    found, expected = (
+        t.means_and_gradients(t.init_state(weights), t.place_batch(tokens[t.host_rows], 0)) for t in trainers
+    )
+    (found_means, found), (means, expected) = process_allgather(found, tiled=True), jax.device_get(expected)
+    found, expected = named_leaves(found), named_leaves(expected)
     sizes = {name: float(np.linalg.norm(gradient)) for name, gradient in expected.items()}
     floor = 1e-3 * max(sizes.values()) + 1e-30  # for those whose true gradient is zero
-    return {name: float(np.linalg.norm(found[name] - expected[name])) / max(sizes[name], floor) for name in expected}
+    gradients = {name: float(np.linalg.norm(found[name] - expected[name])) / max(sizes[name], floor) for name in sizes}
+    return gradients | {
+        name: abs(found_means[name].item() - mean) / max(abs(mean), 1e-3) for name, mean in means.items()
+    }

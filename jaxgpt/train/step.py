@@ -139,10 +139,15 @@ class Trainer:
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[jax.Array, Tree]:
         """The loss, and the logical gradients that the optimizer would get, before clipping."""
+        means, gradients = self.means_and_gradients(state, batch)
+        return means["loss"], gradients
+
+    def means_and_gradients(self, state: TrainState, batch: Batch) -> tuple[dict[str, jax.Array], Tree]:
+        """The same, with every other loss and metric."""
         scale = current_scale(state.counters, self.config.optimizer, self.config.train.precision)
         with self.tracing():
             means, gradients = dispatched(self._gradients(state.params, batch, scale), self.mesh)
-        return means["loss"], self.storage.logical.join(gradients)
+        return means, self.storage.logical.join(gradients)
 
     @functools.cached_property
     def _gradients(self) -> jax.stages.Wrapped:

@@ -28,13 +28,14 @@ class Mixer(nnx.Module):
 
 @extend.register_attention("local", per_token=True)
 class LocalAttention(nnx.Module):
-    """A window, a cap, QK-norm, and a scale for each head."""
+    """A window, a cap, QK-norm, a scale for each head, and a gate for each token."""
 
     def __init__(self, config, rngs, *, window: int = 5, honest: bool = True):
         self.size, self.window, heads = config.kv_channels, window, config.num_attention_heads
         self.q, self.k, self.v = (ColumnLinear(config, heads * self.size, rngs, units=heads) for _ in range(3))
         self.norm = Norm(config, self.size, gradient=P if honest else B)
         self.scales = parameter(jnp.ones((heads, 1)), "gain", S(0))
+        self.router = nnx.Linear(config.hidden_size, 1, rngs=rngs)
         self.output = RowLinear(config, heads * self.size, rngs, units=heads)
 
     def __call__(self, x, context):
@@ -43,6 +44,7 @@ class LocalAttention(nnx.Module):
         q, k = (context.rotate(self.norm(part)) for part in (q, k))
         mixed = context.attend(q * self.scales[...], k, v, scale=0.7, window=self.window, softcap=3.0)
         mixed = context.dropout(mixed.reshape(*mixed.shape[:2], -1), 0.1, split=True)
+        mixed *= context.to_columns(jax.nn.sigmoid(self.router(x)))
         context.add_loss("mixed", 0.01 * (mixed**2).sum(axis=-1), split=True)
         return self.output(mixed, context)
 

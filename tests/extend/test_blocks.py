@@ -19,6 +19,7 @@ from jaxgpt.inference.sampling import Sampling
 from jaxgpt.inference.score import all_logits, score_continuations
 from jaxgpt.model.counts import flops_per_token, parameter_count
 from jaxgpt.model.gpt import Gpt
+from jaxgpt.model.trace import trace_layer
 from jaxgpt.parallel.strategy import LayerStrategy
 from jaxgpt.plan.auto import compiled_peak
 from jaxgpt.plan.cost.model import CostModel
@@ -34,7 +35,7 @@ from tests.support import dotted, small_config
 MODELS = {
     "gated": GPT2 | {"model__block": "gated", "model__num_layers": 3, "gated__penalty": 0.5, "train__loss": "z_loss"},
     # Two whole periods and a part of one.
-    "pattern": LLAMA | {"model__block": "mixer,transformer", "model__attention": "causal,local"},
+    "pattern": LLAMA | {"model__block": "mixer,transformer", "model__attention": "local"},
 }
 
 
@@ -154,6 +155,30 @@ def test_counts_are_those_of_the_blocks_own_shapes():
     assert flops_per_token(small_config(model__block="mixer").model) == 6 * 32 * (2 * (3 + 2 * 10) + 257)
 
 
+def test_linears_with_one_input_share_its_collective():
+    usual, local = (Gpt(small_config(model__attention=name).model).kinds[0] for name in ("causal", "local"))
+    usual, local = (trace_layer(layer, tensor=2, sequence=True).sizes("all_gather", 1) for layer in (usual, local))
+    assert sorted(local) == [4 * 16, *usual]  # the gate's is the only other
+
+
+@pytest.mark.long
+def test_check_loss_names_a_metric_that_changes_with_the_layout(own_registry):
+    @extend.register_mlp("averaging")
+    class Averaging(nnx.Module):
+        def __init__(self, config, rngs):
+            self.up, self.down = extend.ColumnLinear(config, 8, rngs), extend.RowLinear(config, 8, rngs)
+
+        def __call__(self, x, context):
+            hidden = jax.nn.sigmoid(self.up(x, context))
+            context.add_metric("open", hidden.mean(axis=-1), split=True)
+            return self.down(hidden, context)
+
+    config = small_config(model__mlp="averaging", parallel__tensor=2, model__num_layers=1)
+    assert check_loss(config, strategy_from_config(config, 8), [random_tokens(config)], EOD).wrong_gradients == [
+        "metric/open"
+    ]
+
+
 def test_the_planner_lays_out_whole_periods_that_the_trainer_takes():
     config = small_config(**MODELS["pattern"] | {"model__num_layers": 7})
     search = Search(CostModel(config, nominal_cpu(1, 2)), space_of(config).only(pipeline=[2], recompute=["full"]))
@@ -194,6 +219,12 @@ def _columns(config, rngs):
 
 FAULTS = {
     "context.dropout in place of": (_block(lambda _, rngs: nnx.Dropout(0.1, rngs=rngs)), {}),
+    "Compute constants in": (_block(lambda *_: jnp.arange(3.0)), {}),
+    "outside any scan": (
+        _block(call=lambda _, x, context: jax.lax.map(lambda _: context.add_loss("a", x[..., 0]), x)),
+        {},
+    ),
+    "be gated, which is registered with register_block": (_block(), {"model__mlp": "gated"}),
     "role must be one of": (_block(lambda *_: extend.parameter(jnp.ones(3), "weight")), {}),
     r"This one is S\(1\)": (_block(lambda *_: extend.parameter(jnp.ones(3), "gain", extend.S(1))), {}),
     "the 3 units of part": (_block(lambda *_: extend.parameter(jnp.ones(3), "gain", extend.S(0))), layout(tensor=2)),

@@ -60,3 +60,17 @@ def test_factored_state_can_not_be_declared_elementwise(own_registry):
     extend.register_optimizer("liar", elementwise=True)(own_registry["factored"].factory)
     with pytest.raises(UserError, match="not shaped like its parameter"):
         make_trainer(small_config(optimizer__name="liar"))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda rate: optax.inject_hyperparams(optax.sgd)(rate), "keeps learning_rate or weight_decay in its state"),
+        (optax.rprop, "keeps learning_rate or weight_decay in its state"),
+        (lambda rate: optax.noisy_sgd(rate, key=jax.random.key(0)), "can't save the key"),
+    ],
+)
+def test_state_that_could_not_be_honoured_is_refused(own_registry, make, message):
+    extend.register_optimizer("odd")(lambda rate, decay, parameters: make(rate))
+    with pytest.raises(UserError, match=message):
+        Optimizer(small_config(optimizer__name="odd"))

@@ -115,6 +115,8 @@ def test_options_are_checked_or_reported_like_any_key(own_registry):
             extend.register_loss(name)(lambda logits, labels: 0)
     with pytest.raises(UserError, match="needs a default"):
         extend.register_loss("unset")(lambda logits, labels, *, weight: 0)
+    with pytest.raises(UserError, match=r"must take \(logits, labels\). Options go after a"):
+        extend.register_loss("starless")(lambda logits, labels, weight=1.0: 0)
     with pytest.raises(UserError, match="hooks are among"):
         extend.register_callback("typo")(type("Typo", (), {"on_steps": print}))
 

@@ -113,9 +113,7 @@ class CostModel:
 
     def of_each_kind(self, shard: DeviceShard) -> list[DeviceShard]:
         """For each layer of a period."""
-        return (
-            [dataclasses.replace(shard, kind=kind) for kind in self.gpt.pattern] if len(self.gpt.kinds) > 1 else [shard]
-        )
+        return [shard if kind == shard.kind else dataclasses.replace(shard, kind=kind) for kind in self.gpt.pattern]
 
     def period(self, shard: DeviceShard) -> Cost:
         first, *rest = costs = list(map(self.layer, self.of_each_kind(shard)))
