@@ -105,10 +105,8 @@ def _gradient_differences(
     trainers, random = list(_trainers(config.override(exact), strategy, eod_token)), np.random.default_rng(0)
     weights = jax.device_get(trainers[1].storage.logical.join(trainers[1].init_state().params))
     weights = jax.tree.map(lambda weight: weight + 0.02 * random.standard_normal(weight.shape, np.float32), weights)
-    found, expected = (
-        t.means_and_gradients(t.init_state(weights), t.place_batch(tokens[t.host_rows], 0)) for t in trainers
-    )
-    (found_means, found), (means, expected) = process_allgather(found, tiled=True), jax.device_get(expected)
+    results = [t.means_and_gradients(t.init_state(weights), t.place_batch(tokens[t.host_rows], 0)) for t in trainers]
+    (found_means, found), (means, expected) = process_allgather(results[0], tiled=True), jax.device_get(results[1])
     found, expected = named_leaves(found), named_leaves(expected)
     sizes = {name: float(np.linalg.norm(gradient)) for name, gradient in expected.items()}
     floor = 1e-3 * max(sizes.values()) + 1e-30  # for those whose true gradient is zero
