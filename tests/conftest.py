@@ -1,6 +1,9 @@
+import functools
 import logging
 import os
+import random
 import tempfile
+import types
 from importlib.metadata import version
 from pathlib import Path
 
@@ -45,3 +48,64 @@ def _fresh_logger():
     logger.handlers.clear()
     logger.propagate = True
     logger.setLevel(logging.NOTSET)
+
+
+# Several packages' tests share the rest. They import late, so that JAX loads after the settings above.
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command. Gives its standard output or, if it is meant to fail, its standard error."""
+    from jaxgpt.cli import main
+
+    def run(*words, fails=False):
+        capsys.readouterr()
+        status = main(list(map(str, words)))
+        output, run.log = capsys.readouterr()
+        assert status == int(fails), run.log
+        return run.log if fails else output
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def train(tmp_path_factory):
+    from tests.run.runs import Runner, corpus
+
+    return Runner(corpus(tmp_path_factory.mktemp("text") / "cats.txt"))
+
+
+@pytest.fixture(scope="session")
+def unbroken(train, tmp_path_factory):
+    """Twenty steps with dropout, saved every five. Tests only read it."""
+    workdir = train(tmp_path_factory.mktemp("unbroken"))
+    return types.SimpleNamespace(workdir=workdir, rows=train.rows, trainer=train.trainer)
+
+
+@pytest.fixture
+def halfway(unbroken, tmp_path):
+    """A copy whose newest checkpoint is step 10."""
+    from tests.run.runs import rewound
+
+    return rewound(unbroken.workdir, tmp_path / "halfway", 10)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A Hugging Face family's folder, which tests only read."""
+    from tests.inference.reference import write_folder
+
+    return functools.cache(lambda kind: write_folder(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_model():
+    from tests.data.tokenizer_folders import PIECES, train_pieces
+
+    @functools.cache
+    def train(kind):
+        rng, words = random.Random(0), ["the", "cat", "sat", "on", "a", "mat", "and", "slept", "well", "there"]
+        lines = (" ".join(rng.choices(words, k=8)) for _ in range(200))
+        return train_pieces(lines, vocab_size=300, **(PIECES["llama"] if kind == "bpe" else {"model_type": kind}))
+
+    return train

@@ -1,4 +1,4 @@
-"""The format on the disk is a promise. `format1/` was written by version 0.1.0, and must never be made again."""
+"""The format on the disk is a promise. `run/format1/` was written by version 0.1.0, and must never be made again."""
 
 import json
 import re
@@ -11,23 +11,24 @@ import pytest
 
 from jaxgpt.checkpoint.format import find_checkpoint, read_weights
 from jaxgpt.cli import main
+from tests.conftest import ROOT
 from tests.run.runs import column
 
-HERE = Path(__file__).resolve().parent
+FORMAT_1 = ROOT / "tests" / "run" / "format1"
 
 
 @pytest.mark.smoke
 def test_a_format_1_run_resumes_to_the_losses_that_it_had(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / "format1", tmp_path / "run"))
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "run"))
     assert json.loads(Path("checkpoints/3/checkpoint.json").read_text())["format"] == 1
     assert main(["train", "--config=config.json", "--workdir=."]) == 0
-    assert column(Path(), "time_step")[:3] == column(HERE / "format1", "time_step")[:3], "it started again"
+    assert column(Path(), "time_step")[:3] == column(FORMAT_1, "time_step")[:3], "it started again"
     for name in ("loss", "lr", "grad_norm"):
-        assert column(Path(), name) == pytest.approx(column(HERE / "format1", name), rel=1e-5)
+        assert column(Path(), name) == pytest.approx(column(FORMAT_1, name), rel=1e-5)
 
 
 def test_the_manuals_plain_orbax_code_reads_the_weights(unbroken):
-    page = (HERE.parents[1] / "docs" / "checkpoints.md").read_text()
+    page = (ROOT / "docs" / "checkpoints.md").read_text()
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     saved, names = find_checkpoint(unbroken.workdir), {}
     exec(code.replace("runs/tiny/checkpoints/600", str(saved.path)), names)
