@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import jax
 import numpy as np
@@ -55,20 +56,37 @@ def test_a_partial_gradient_is_summed(source):
     assert_holds(on_devices(gradient, shares(WHOLE, source), shares(WHOLE, P)), WHOLE, source)
 
 
-def test_resplit_agrees_with_jax_for_every_pair_of_splits():
-    mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), AXES)
-    orders = [(), ("a",), ("b",), ("a", "b"), ("b", "a")]
-    splits = [pair for pair in itertools.product(orders, repeat=2) if not set(pair[0]) & set(pair[1])]
-
+def assert_resplit_agrees_with_jax(mesh, whole, pairs):
     def move(x, source, target):
         specs = [PartitionSpec(*(axes or None for axes in split)) for split in (source, target)]
         return jax.shard_map(
             lambda x: sbp.resplit(x, source, target), mesh=mesh, in_specs=specs[0], out_specs=specs[1], check_vma=False
         )(x)
 
-    for result in jax.jit(lambda x: [move(x, *pair) for pair in itertools.product(splits, repeat=2)])(WHOLE):
+    for result in jax.jit(lambda x: [move(x, *pair) for pair in pairs])(whole):
+        assert result.shape == whole.shape
         for share in result.addressable_shards:
-            np.testing.assert_array_equal(share.data, WHOLE[share.index])
+            np.testing.assert_array_equal(share.data, whole[share.index])
+
+
+def test_resplit_agrees_with_jax_for_every_pair_of_splits():
+    mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), AXES)
+    orders = [(), ("a",), ("b",), ("a", "b"), ("b", "a")]
+    splits = [pair for pair in itertools.product(orders, repeat=2) if not set(pair[0]) & set(pair[1])]
+    assert_resplit_agrees_with_jax(mesh, WHOLE, itertools.product(splits, repeat=2))
+
+
+@pytest.mark.parametrize("sizes", [(2, 2, 2), (3, 1, 2)], ids=str)
+def test_resplit_agrees_with_jax_for_random_splits_of_three_dimensions(sizes):
+    draw, count = random.Random(0), np.prod(sizes)
+
+    def split():
+        dimensions = {axis: draw.randrange(4) for axis in draw.sample("abc", 3)}  # the fourth is none
+        return [tuple(axis for axis in dimensions if dimensions[axis] == dimension) for dimension in range(3)]
+
+    mesh = Mesh(np.array(jax.devices()[:count]).reshape(sizes), tuple("abc"))
+    whole = np.arange(count**3, dtype=np.float32).reshape(count, count, count)
+    assert_resplit_agrees_with_jax(mesh, whole, [(split(), split()) for _ in range(12)])
 
 
 def test_a_placement_becomes_a_partition_spec():
