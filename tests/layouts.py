@@ -72,9 +72,10 @@ def on_one_device(shape):
 
 
 def largest_difference(found, expected):
-    """Relative to each array's largest value, with a floor for those that are all but zero."""
+    """Relative to each array's largest value, with a floor for those that are all but zero. A NaN is infinitely far."""
     pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
-    return max(np.abs(a - b).max() / max(np.abs(b).max(), 1e-4) if a.shape == b.shape else np.inf for a, b in pairs)
+    each = [np.abs(a - b).max() / max(np.abs(b).max(), 1e-4) if a.shape == b.shape else np.inf for a, b in pairs]
+    return max(np.inf if np.isnan(difference) else difference for difference in each)
 
 
 def assert_same_bits(found, expected):

@@ -81,7 +81,9 @@ def test_the_trainer_reads_the_plan_that_was_printed(plan, tmp_path, file_format
     ],
 )
 def test_search_controls(plan, flags, tensors, zeros, pipelines):
-    for found in plan(*flags.split(), "--target=h100:4", "--top=6")["plans"]:
+    plans = plan(*flags.split(), "--target=h100:4", "--top=6")["plans"]
+    assert plans
+    for found in plans:
         strategy = found["strategy"]
         assert {layer["tensor"] for layer in strategy["layers"]} <= tensors
         assert {layer["zero"] for layer in strategy["layers"]} <= zeros

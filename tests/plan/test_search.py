@@ -173,7 +173,9 @@ def test_a_plan_whose_checkpoint_could_not_be_saved_is_passed_over():
 def test_layout_flags_are_kept():
     flags = {"tensor": 2, "pipeline": 2, "zero": 2, "schedule": "gpipe", "stage_layers": "5,7", "vocab_zero3": True}
     parts = parts_for(train__micro_batch_size=4, **{f"parallel__{key}": value for key, value in flags.items()})
-    for plan in Search(parts, space_of(parts.config)).best(70 * GIB, 5):
+    plans = Search(parts, space_of(parts.config)).best(70 * GIB, 5)
+    assert plans
+    for plan in plans:
         strategy = plan.strategy
         assert {(layer.tensor, layer.zero, strategy.micro_batch_size(layer)) for layer in strategy.layers} == {
             (2, 2, 4)
