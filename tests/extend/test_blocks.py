@@ -121,6 +121,22 @@ def test_roles_and_casts_follow_declarations_and_not_rank():
     )
 
 
+def test_a_block_gets_each_parameter_in_the_type_that_it_declares(own_registry):
+    def make(config, rngs):
+        router, shift = jnp.ones((32, 4)), jnp.ones(32)
+        return nnx.Dict(
+            router=extend.parameter(router, "matrix", fp32=True),
+            matrix=extend.parameter(router, "matrix"),
+            shift=extend.parameter(shift, "bias", fp32=False),
+            gain=extend.parameter(shift, "gain"),
+        )
+
+    seen = {}
+    extend.register_block("spy")(_block(make, lambda part, x, _: seen.update({n: part[n].dtype for n in part}) or x))
+    make_trainer(small_config(model__block="spy", train__precision="bf16")).lower_step()
+    assert seen == {"router": jnp.float32, "matrix": jnp.bfloat16, "shift": jnp.bfloat16, "gain": jnp.float32}
+
+
 @pytest.mark.parametrize("honest", [True, False])
 def test_check_loss_names_a_gain_whose_gradient_is_not_declared_partial(honest):
     config = small_config(model__attention="local", local__honest=honest, parallel__tensor=2, model__num_layers=1)
@@ -129,7 +145,12 @@ def test_check_loss_names_a_gain_whose_gradient_is_not_declared_partial(honest):
     assert (check.passed, set(check.wrong_gradients)) == (honest, wrong) and all(name in str(check) for name in wrong)
 
 
-@pytest.mark.parametrize("settings", [{"model__attention": "local,causal"}, {"model__block": "mixer,gated"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    # With two periods training runs a loop, whose order no comparison of layouts checks.
+    [{"model__attention": "local,causal", "model__num_layers": 4}, {"model__block": "mixer,gated"}],
+    ids=["attentions", "blocks"],
+)
 def test_generation_and_packed_scoring_agree_with_the_logits_of_training(settings):
     trainer = make_trainer(small_config(model__position_embedding_type="rope", **settings))
     weights, tokens = random_weights(trainer), random_tokens(trainer.config)

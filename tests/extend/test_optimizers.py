@@ -1,12 +1,14 @@
 """Any Optax transformation, sharded and saved."""
 
 import jax
+import numpy as np
 import optax
 import pytest
 
 from jaxgpt import extend
 from jaxgpt.cluster.profile import nominal_cpu
 from jaxgpt.errors import UserError
+from jaxgpt.model.gpt import Gpt
 from jaxgpt.optim.sharded import Optimizer
 from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.cost.step import estimate
@@ -54,6 +56,18 @@ def test_zero_splits_the_state_and_the_planner_knows_its_size(name, moments):
     assert whole / split == pytest.approx(8, rel=0.05)
     planned = estimate(CostModel(trainer(1).config, nominal_cpu(1, 8)), trainer(1).strategy).memory["state"]
     assert planned == split + shard_bytes(trainer(1).storage.abstract())
+
+
+@pytest.mark.parametrize("name", ["adamw", "lion"])
+def test_weight_decay_follows_the_role_and_not_the_rank(name):
+    config = small_config(optimizer__name=name, model__attention="local")
+    gpt = Gpt(config.model)
+    ones, zeros = (jax.tree.map(lambda x, v=v: np.full(x.shape, v, x.dtype), gpt.logical_shapes()) for v in (1, 0))
+    optimizer = Optimizer(config).build(0.5, 0.25, gpt.declarations)
+    updates = named_leaves(jax.jit(lambda: optimizer.update(zeros, optimizer.init(ones), ones)[0])())
+    assert updates["layers.attention.scales"].shape == (2, 4, 1)  # a gain with a matrix's rank
+    for key, update in updates.items():
+        np.testing.assert_array_equal(update, -0.125 * key.endswith(("weight", "tokens", "positions")), key)
 
 
 def test_factored_state_can_not_be_declared_elementwise(own_registry):

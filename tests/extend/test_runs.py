@@ -80,14 +80,14 @@ def test_an_unregistered_name_is_never_imported_and_loses_nothing(
     unbroken, own_registry, tmp_path, monkeypatch, capsys
 ):
     del own_registry["gated"], SETTINGS["gated.rank"], SETTINGS["gated.penalty"]
-    (tmp_path / "gated.py").write_text("raise SystemExit('imported')")
+    (tmp_path / "gated.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     before = (unbroken / "config.json").read_text()
     for words in (["train", "--workdir", unbroken], ["generate", "--model", unbroken, "--prompt", "a"]):
         assert (
             "the block gated, which is not registered" in (error := refusal(capsys, *words)) and "--extension" in error
         )
-    assert (unbroken / "config.json").read_text() == before
+    assert (unbroken / "config.json").read_text() == before and "gated" not in sys.modules
     assert main(["report", str(unbroken), f"--output={tmp_path / 'r.html'}"]) == 0
     assert "aux_loss/shut_gates" in (tmp_path / "r.html").read_text()
     assert main(["generate", "--model", str(unbroken), "--prompt", "a", "--extension", str(EXAMPLES / "block.py")]) == 0
