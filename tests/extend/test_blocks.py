@@ -147,7 +147,7 @@ def test_check_loss_names_a_gain_whose_gradient_is_not_declared_partial(honest):
 
 @pytest.mark.parametrize(
     "settings",
-    # With two periods training runs a loop, whose order no comparison of layouts checks.
+    # With two periods training runs a loop, and inference shares none of its code.
     [{"model__attention": "local,causal", "model__num_layers": 4}, {"model__block": "mixer,gated"}],
     ids=["attentions", "blocks"],
 )
