@@ -9,7 +9,6 @@ from jaxgpt.compat.galvatron import is_galvatron_strategy, parse_galvatron_strat
 from jaxgpt.config import SETTINGS, Config
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.parallel.strategy import Strategy, micro_batch_multiple, runnable
-from jaxgpt.train.strategy import check_strategy, strategy_from_config
 from jaxgpt.train.strategy_file import parse_strategy
 from jaxgpt.util.json_files import naming, read_json_object
 
@@ -29,6 +28,8 @@ def choose_strategy(config: Config, target: Target | None = None) -> tuple[Confi
 
 def load_strategy(config: Config, devices: int) -> tuple[Config, Strategy]:
     """A checked strategy, and the config with a strategy file's batch and layout in place of the preset's."""
+    from jaxgpt.train.strategy import check_strategy, strategy_from_config  # they load JAX, which --help must not
+
     path = config.parallel.strategy
     if path is None:
         return config, strategy_from_config(config, devices)

@@ -25,8 +25,8 @@ def test_a_save_keeps_out_of_the_pinned_pool(tmp_path):
 @pytest.mark.parametrize(("allowed", "warns"), [(7, False), (5, True)])
 def test_the_memory_for_a_save_is_stated_for_each_host(allowed, warns, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "jaxgpt")
-    processes = [["a", 100 * 2**30], ["a", 100 * 2**30], ["b", allowed * 2**30], ["b", allowed * 2**30]]
-    monkeypatch.setattr(processes, "gather", lambda value: dict(enumerate(processes)))
+    hosts = [["a", 100 * 2**30], ["a", 100 * 2**30], ["b", allowed * 2**30], ["b", allowed * 2**30]]
+    monkeypatch.setattr(memory_use.processes, "gather", lambda value: dict(enumerate(hosts)))
     memory_use.announce_saves([np.broadcast_to(np.float32(0), 2**30)] * 3)
     assert "about 6.0 GiB" in caplog.text
     assert ("only 5.0 GiB" in caplog.text) == warns

@@ -73,7 +73,16 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(("shape", "devices", "settings"), LAYOUTS.values(), ids=LAYOUTS)
+COVERED_BY_ALL = ("gated-sequence", "gated-pipeline", "gated-zero3")
+
+
+@pytest.mark.parametrize(
+    ("shape", "devices", "settings"),
+    [
+        pytest.param(*case, id=name, marks=[pytest.mark.long] * (name in COVERED_BY_ALL))
+        for name, case in LAYOUTS.items()
+    ],
+)
 def test_losses_metrics_and_gradients_match_one_device(shape, devices, settings):
     found, expected = step(shape, devices, **settings), on_one_device(shape)
     assert found[0].keys() == expected[0].keys() and any(name.startswith("aux_loss/") for name in found[0])

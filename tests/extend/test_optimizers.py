@@ -67,7 +67,7 @@ def test_weight_decay_follows_the_role_and_not_the_rank(name):
     updates = named_leaves(jax.jit(lambda: optimizer.update(zeros, optimizer.init(ones), ones)[0])())
     assert updates["layers.attention.scales"].shape == (2, 4, 1)  # a gain with a matrix's rank
     for key, update in updates.items():
-        np.testing.assert_array_equal(update, -0.125 * key.endswith(("weight", "tokens", "positions")), key)
+        np.testing.assert_array_equal(update, -0.125 * key.endswith(("weight", "kernel", "tokens", "positions")), key)
 
 
 def test_factored_state_can_not_be_declared_elementwise(own_registry):
