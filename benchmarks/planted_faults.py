@@ -255,7 +255,9 @@ def run_tests(root: Path, tests: Sequence[str], fault: Fault | None = None) -> s
             file.write_text(source.replace(fault.text, fault.replacement))
         words = [f"--junitxml={copy / 'report.xml'}", f"--basetemp={copy / 'tmp'}", *(f"tests/{t}" for t in tests)]
         environment = os.environ | {"JAXGPT_TEST_CACHE": str(copy / "cache")}
-        subprocess.run([sys.executable, "-m", "pytest", *words], cwd=copy, env=environment, capture_output=True)
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-m", "", *words], cwd=copy, env=environment, capture_output=True
+        )
         return outcome(copy / "report.xml")
 
 

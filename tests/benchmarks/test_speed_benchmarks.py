@@ -119,6 +119,7 @@ def test_the_numerics_check_fails_when_the_kernel_has_fallen_back(script, monkey
 
 
 @pytest.mark.peer
+@pytest.mark.long
 def test_the_gpu_check_rehearses(monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")  # as on a machine with several GPUs
     monkeypatch.setenv("TORCH_COMPILE_OVERRIDE_BACKENDS", ">=0:aot_eager")  # traces our models, and builds no C++

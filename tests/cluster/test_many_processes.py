@@ -58,7 +58,7 @@ def four(new_plan, runner):
 
 
 @pytest.mark.parametrize("layout", layouts(2))
-@pytest.mark.parametrize("processes", ["two", "four"])
+@pytest.mark.parametrize("processes", ["two", pytest.param("four", marks=pytest.mark.long)])
 def test_many_processes_give_the_losses_of_one(processes, layout, one_process, request):
     job = request.getfixturevalue(processes)
     assert_same_course(job.succeeded(layout), one_process)
@@ -91,6 +91,7 @@ def test_a_job_that_was_stuck_goes_on_from_its_last_checkpoint(two, runner, one_
     assert_same_course(runner(two.folder / "stuck", **SETTINGS), one_process)
 
 
+@pytest.mark.long
 def test_a_run_goes_from_one_process_to_four_and_back_under_other_layouts(four, runner, one_process):
     assert four.done.returncode == 0, four.done.stderr
     assert four.results("elastic", "steps") == four.results("elastic-again", "steps") == [2] * 4

@@ -73,15 +73,12 @@ LAYOUTS = {
 }
 
 
-COVERED_BY_ALL = ("gated-sequence", "gated-pipeline", "gated-zero3")
+LONG = ("gated-sequence", "gated-pipeline", "gated-zero3", "pattern-unrolled")
 
 
 @pytest.mark.parametrize(
     ("shape", "devices", "settings"),
-    [
-        pytest.param(*case, id=name, marks=[pytest.mark.long] * (name in COVERED_BY_ALL))
-        for name, case in LAYOUTS.items()
-    ],
+    [pytest.param(*case, id=name, marks=[pytest.mark.long] * (name in LONG)) for name, case in LAYOUTS.items()],
 )
 def test_losses_metrics_and_gradients_match_one_device(shape, devices, settings):
     found, expected = step(shape, devices, **settings), on_one_device(shape)
@@ -147,7 +144,7 @@ def test_a_block_gets_each_parameter_in_the_type_that_it_declares(own_registry):
     assert seen == {"router": jnp.float32, "matrix": jnp.bfloat16, "shift": jnp.bfloat16, "gain": jnp.float32}
 
 
-@pytest.mark.parametrize("honest", [True, False])
+@pytest.mark.parametrize("honest", [pytest.param(True, marks=pytest.mark.long), False])
 def test_check_loss_names_a_gain_whose_gradient_is_not_declared_partial(honest):
     config = small_config(model__attention="local", local__honest=honest, parallel__tensor=2, model__num_layers=1)
     check = check_loss(config, strategy_from_config(config, 8), [random_tokens(config)], EOD)
