@@ -12,6 +12,7 @@ from jaxgpt.compat.megatron.reference import help_text
 from jaxgpt.compat.megatron.translate import Job, faults_in, lambada_words, naming_flags, require, translate
 from jaxgpt.compat.megatron.words import parse_words
 from jaxgpt.config import Config
+from jaxgpt.run.strategy import load_strategy
 from jaxgpt.util.json_files import read_json_object
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,6 @@ def _print_config(given: Mapping[Flag, Any], repeats: list[str], named_devices: 
     import jax
 
     from jaxgpt.data.paths import parse_split
-    from jaxgpt.run.strategy import load_strategy
     from jaxgpt.train.progress import RemainingSteps
 
     devices = named_devices or jax.device_count()

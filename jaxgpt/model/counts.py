@@ -38,7 +38,8 @@ def head_flops_per_token(model: ModelConfig) -> int:
 
 
 def layer_flops_per_token(model: ModelConfig) -> int:
-    return sum(map(layer_flops, _period(model))) // len(_period(model))
+    period = _period(model)
+    return sum(map(layer_flops, period)) // len(period)
 
 
 def flops_per_token(model: ModelConfig) -> int:

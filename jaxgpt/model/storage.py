@@ -25,10 +25,11 @@ from jaxgpt.util.trees import Tree, map_named, named_leaves
 
 def place_module(module: ModuleDef, layout: Layout, zero: int, mesh_shape: Mapping[str, int]) -> Tree:
     """A tree of ShardedParameters."""
-    is_layer = isinstance(module, Layer)
-    layout = module.inner(layout) if isinstance(module, Layer) else layout
-    tile = 1 if is_layer else module.config.make_vocab_size_divisible_by
-    return jax.tree.map(lambda declared: place(declared, layout, zero, mesh_shape, is_layer, tile), module.declarations)
+    if isinstance(module, Layer):
+        layout, stacked, tile = module.inner(layout), True, 1
+    else:
+        stacked, tile = False, module.config.make_vocab_size_divisible_by
+    return jax.tree.map(lambda declared: place(declared, layout, zero, mesh_shape, stacked, tile), module.declarations)
 
 
 class Storage:
