@@ -21,6 +21,7 @@ class DataConfig:
     )
     test_path: str | None = setting(None, "Test data, used whole, in place of `split`'s share.")
     json_key: str = setting("text", "The field that holds the text, when a path is a JSON Lines or Parquet file.")
+    chat: bool = setting(False, "JSON Lines and Parquet files hold conversations.", resume="noted")
     tokenizer: str = setting("byte", "`byte`, a hub name, a folder or a tokenizer file.")
     tokenizer_type: str = setting(
         "auto",
@@ -43,7 +44,7 @@ class DataConfig:
     allow_new_order: bool = setting(
         False,
         "If the training data, its weights, the seed or the sequence length differ from the checkpoint's, "
-        "start a new sample order at that step. Otherwise that is an error.",
+        "begin a new phase at that step, in which each source keeps its place. Otherwise that is an error.",
     )
     num_workers: int = setting(
         2, "Threads that read batches ahead. 0 reads in the training thread.", least=0, most=1024
@@ -51,3 +52,7 @@ class DataConfig:
     eod_mask_loss: bool = setting(False, "No loss where the input is the end-of-document token.", resume="noted")
     reset_attention_mask: bool = setting(False, "Tokens attend only within their own document.", resume="noted")
     reset_position_ids: bool = setting(False, "Positions start again with each document.", resume="noted")
+
+    @property
+    def masks_documents(self) -> bool:
+        return self.reset_attention_mask or self.chat

@@ -30,6 +30,7 @@ class OptimizerConfig:
         None, "Warm-up length in steps. Unset: no warm-up.", least=0, most=MOST_SAMPLES
     )
     warmup_samples: int | None = _scheduled(None, "Warm-up length in samples.", least=0, most=MOST_SAMPLES)
+    warmup_tokens: int | None = _scheduled(None, "The same in tokens.", least=0, most=MOST_SAMPLES)
     warmup_fraction: float | None = _scheduled(None, "Warm-up length as a share of the decay length.", least=0, most=1)
     decay_style: str = _scheduled(
         "cosine", "How the rate falls.", choices=("constant", "linear", "cosine", "inverse-square-root", "WSD")
@@ -38,8 +39,10 @@ class OptimizerConfig:
         None, "The step at which decay ends. Unset: the end of the run.", least=1, most=MOST_SAMPLES
     )
     decay_samples: int | None = _scheduled(None, "The same in samples.", least=1, most=MOST_SAMPLES)
+    decay_tokens: int | None = _scheduled(None, "The same in tokens.", least=1, most=MOST_SAMPLES)
     wsd_decay_iters: int | None = _scheduled(None, "Length in steps of WSD's final decay.", least=1, most=MOST_SAMPLES)
     wsd_decay_samples: int | None = _scheduled(None, "The same in samples.", least=1, most=MOST_SAMPLES)
+    wsd_decay_tokens: int | None = _scheduled(None, "The same in tokens.", least=1, most=MOST_SAMPLES)
     wsd_decay_fraction: float | None = _scheduled(None, "The same as a share of the decay length.", above=0, most=1)
     wsd_decay_style: str = _scheduled(
         "exponential", "Shape of WSD's final decay.", choices=("linear", "cosine", "exponential", "minus_sqrt")
@@ -114,7 +117,7 @@ class OptimizerConfig:
             if getattr(self, name) > self.lr:
                 raise UserError(f"optimizer.{name}={getattr(self, name)} is above optimizer.lr={self.lr}. Lower it.")
         if self.decay_style == "WSD" and not (
-            self.wsd_decay_iters or self.wsd_decay_samples or self.wsd_decay_fraction
+            self.wsd_decay_iters or self.wsd_decay_samples or self.wsd_decay_tokens or self.wsd_decay_fraction
         ):
             raise UserError("optimizer.decay_style=WSD needs the final decay's length: set optimizer.wsd_decay_iters.")
         if self.weight_decay_style == "constant" and self.start_weight_decay != self.end_weight_decay:

@@ -37,10 +37,16 @@ SETTINGS: dict[str, Setting] = {
 
 # Ways to say one thing. Stating one replaces another that came from the preset; stating two is an error.
 ALTERNATIVES = (
-    ("train.iters", "train.samples", "train.epochs"),
-    ("optimizer.warmup_iters", "optimizer.warmup_samples", "optimizer.warmup_fraction"),
-    ("optimizer.decay_iters", "optimizer.decay_samples"),
-    ("optimizer.wsd_decay_iters", "optimizer.wsd_decay_samples", "optimizer.wsd_decay_fraction"),
+    ("train.iters", "train.samples", "train.tokens", "train.epochs"),
+    ("train.rampup_batch_size", "train.batch_size_schedule"),
+    ("optimizer.warmup_iters", "optimizer.warmup_samples", "optimizer.warmup_tokens", "optimizer.warmup_fraction"),
+    ("optimizer.decay_iters", "optimizer.decay_samples", "optimizer.decay_tokens"),
+    (
+        "optimizer.wsd_decay_iters",
+        "optimizer.wsd_decay_samples",
+        "optimizer.wsd_decay_tokens",
+        "optimizer.wsd_decay_fraction",
+    ),
     ("data.path", "data.train_path"),
     ("checkpoint.init_from", "checkpoint.resume_from"),
 )
@@ -105,6 +111,7 @@ _CONDITIONAL: tuple[tuple[str, str, typing.Callable[["Config"], bool]], ...] = (
         "optimizer.name=muon",
         lambda c: "muon" in c.optimizer.names,
     ),
+    ("train.eval_samples", "train.eval_data=fixed", lambda c: c.train.eval_data == "fixed"),
     ("train.fp8_format", "train.fp8", lambda c: c.train.fp8),
     ("optimizer.loss_scale", "train.precision=fp16", lambda c: c.train.precision == "fp16"),
     (
@@ -113,7 +120,8 @@ _CONDITIONAL: tuple[tuple[str, str, typing.Callable[["Config"], bool]], ...] = (
         lambda c: c.train.precision == "fp16" and c.optimizer.loss_scale is None,
     ),
     (
-        "optimizer.wsd_decay_iters optimizer.wsd_decay_samples optimizer.wsd_decay_fraction optimizer.wsd_decay_style",
+        "optimizer.wsd_decay_iters optimizer.wsd_decay_samples optimizer.wsd_decay_tokens "
+        "optimizer.wsd_decay_fraction optimizer.wsd_decay_style",
         "optimizer.decay_style=WSD",
         lambda c: c.optimizer.decay_style == "WSD",
     ),

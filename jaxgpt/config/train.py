@@ -12,6 +12,7 @@ class TrainConfig:
 
     iters: int | None = setting(None, "The step to end at.", least=1, most=MOST_SAMPLES)
     samples: int | None = setting(None, "Train on this many samples, in place of `iters`.", least=1, most=MOST_SAMPLES)
+    tokens: int | None = setting(None, "Train on this many tokens, in place of `iters`.", least=1, most=MOST_SAMPLES)
     epochs: float | None = setting(
         None, "Train on this many passes over the data, in place of `iters`.", above=0, most=1e9
     )
@@ -27,6 +28,11 @@ class TrainConfig:
     )
     rampup_batch_size: str | None = setting(
         None, 'Grow the batch: "START INCREMENT SAMPLES", as in Megatron.', resume="noted"
+    )
+    batch_size_schedule: str | None = setting(
+        None,
+        'The batch from each count of tokens on, as in "0:384 200B:768". None is above the global batch.',
+        resume="noted",
     )
     precision: str = setting(
         "bf16", "Precision of compute. Master weights are fp32.", choices=("fp32", "bf16", "fp16"), resume="loss_scale"
@@ -58,6 +64,18 @@ class TrainConfig:
     log_interval: int = setting(10, "Steps between log lines.", least=1)
     eval_interval: int = setting(1000, "Steps between evaluations.", least=1)
     eval_iters: int = setting(10, "Global batches in an evaluation. 0 turns evaluation off.", least=0, most=10**7)
+    eval_data: str = setting(
+        "next",
+        "Each evaluation reads the `next` samples, as in Megatron, or the same `fixed` ones, so that they compare.",
+        choices=("next", "fixed"),
+        resume="noted",
+    )
+    eval_samples: int | None = setting(
+        None,
+        "Samples in a `fixed` evaluation. Unset: those of `eval_iters` batches, when the run first had a fixed one.",
+        least=1,
+        most=10**9,
+    )
     exit_at_iter: int | None = setting(None, "Save and stop at this step. The schedule is unchanged.", least=1)
     exit_interval: int | None = setting(None, "Save and stop at the next multiple of this step count.", least=1)
     exit_after_minutes: float | None = setting(None, "Save and stop after this much wall-clock time.", above=0)
@@ -69,6 +87,10 @@ class TrainConfig:
     stall_timeout_seconds: float = setting(
         1800.0, "A process that makes no progress for this long ends the job.", above=0
     )
+
+    @property
+    def varies_batch(self) -> bool:
+        return bool(self.rampup_batch_size or self.batch_size_schedule)
 
 
 @dataclass(frozen=True)
@@ -85,6 +107,7 @@ class CheckpointConfig:
     load_optimizer: bool = setting(
         True, "With `resume_from`, also load the optimizer's state and the schedule's clock."
     )
+    allow_new_rope: bool = setting(False, "Let RoPE's base and scaling differ from the checkpoint's.")
     scheduler: str = setting(
         "check",
         "Who wins when scheduler settings differ from the checkpoint's. `check` makes that an error.",

@@ -23,7 +23,7 @@ def attention_calls(model: ModelConfig, precision: str, documents: bool) -> list
 
 
 def training_calls(config: Config) -> list[AttentionCall]:
-    return attention_calls(config.model, config.train.precision, config.data.reset_attention_mask)
+    return attention_calls(config.model, config.train.precision, config.data.masks_documents)
 
 
 def choose_attention(

@@ -137,6 +137,7 @@ class TrainingLoop:
         progress.step += 1
         progress.trained_samples = trained + size
         progress.consumed_samples = self.remaining.positions(trained + size - 1) + 1
+        progress.consumed_tokens += size * self.config.model.seq_length
         progress.skipped_steps += values["skipped"]
         self._divergence.observe(values, self.remaining.positions(trained))
         self.metrics.step(progress, size, values, force=self._divergence.hopeless)

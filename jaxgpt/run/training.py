@@ -194,7 +194,7 @@ def _check_model(start: Start) -> None:
         check_zeros_train(optimizer.groups, gpt)
     for layer in gpt.kinds:
         if layer.extensions:
-            check_dependencies(layer, config.data.reset_attention_mask)
+            check_dependencies(layer, config.data.masks_documents)
 
 
 def _choose_schedule(config: Config, start: Start, remaining: RemainingSteps) -> tuple[Config, Schedule]:

@@ -96,6 +96,7 @@ class Metrics:
             "skipped_steps": progress.skipped_steps,
             "batch_size": batch_size,
             "consumed_samples": progress.consumed_samples,
+            "consumed_tokens": progress.consumed_tokens,
             **self._speed(interval),
             "peak_memory_bytes": peak_memory_bytes(),
         }

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from jaxgpt.config import Config
 from jaxgpt.config.extensions import registered
+from jaxgpt.data import marks
 from jaxgpt.kernels.attention import AttentionKernel
 from jaxgpt.kernels.dropout import sample_keys
 from jaxgpt.kernels.spec import DTYPES
@@ -68,7 +69,7 @@ class Objective:
         batches = LocalBatch(self, weights, batch, scale, boundary, trains)
 
         count: Index = strategy.micro_batches
-        if trains and self.config.train.rampup_batch_size:
+        if trains and self.config.train.varies_batch:
             count = -(-batch.size // (strategy.global_batch_size // strategy.micro_batches))
         from_layers = self.layer_sums if trains else {}
         sums = dict.fromkeys([*batches.loss_names, *from_layers], jnp.float32(0))
@@ -95,7 +96,7 @@ class Objective:
     @functools.cached_property
     def layer_sums(self) -> dict[str, int]:
         """How many layers give each auxiliary loss and metric."""
-        how = self.config.train.precision, self.config.data.reset_attention_mask
+        how = self.config.train.precision, self.config.data.masks_documents
         return collections.Counter(name for layer in self.storage.gpt.layers for name in trace_layer(layer, *how).sums)
 
     def context(self, layout: Layout, positions: jax.Array, **arrays: jax.Array | None) -> Context:
@@ -131,7 +132,8 @@ class LocalBatch:
         self.gpt, self.sharded, self.weights = storage.gpt, storage.sharded, weights
         self.layout, self.boundary, self.scale, self.trains = storage.vocabulary, boundary, scale, trains
         self.layouts = dict.fromkeys([self.layout, *(segment.layout for segment in storage.segments)])
-        self.batch, self.inputs, self.labels = batch, batch.tokens[..., :-1], batch.tokens[..., 1:]
+        ids = marks.ids_of(batch.tokens) if self.config.data.chat else batch.tokens
+        self.batch, self.inputs, self.labels = batch, ids[..., :-1], ids[..., 1:]
         self.micro_batch_rows = objective.strategy.global_batch_size // objective.strategy.micro_batches
         self.loss_names, self.own_loss = ["loss"], None
         if trains and (name := self.config.train.loss) != "cross_entropy":
@@ -177,7 +179,13 @@ class LocalBatch:
 
     def _is_live(self, m: Index) -> jax.Array:
         live = jnp.broadcast_to((self._row_numbers(m, self.layout) < self.batch.size)[:, None], self.inputs.shape[1:])
-        return live & (self.inputs[m] != self.objective.eod_token) if self.config.data.eod_mask_loss else live
+        data, tokens = self.config.data, self.batch.tokens[m]
+        in_text = live & (self.inputs[m] != self.objective.eod_token) if data.eod_mask_loss else live
+        return (
+            jnp.where(tokens[:, :1] < 0, live & (tokens[:, 1:] & marks.UNSCORED == 0), in_text)
+            if data.chat
+            else in_text
+        )
 
     def _token_weights(self, m: Index) -> jax.Array:
         return self._is_live(m) * (self.scale / jnp.maximum(self.live_tokens, 1))
@@ -191,6 +199,11 @@ class LocalBatch:
             numbers = document_numbers(moved(self.inputs[m]), self.objective.eod_token)
             positions = positions_in_documents(numbers) if data.reset_position_ids else positions
             arrays["documents"] = numbers if data.reset_attention_mask else None
+        if data.chat:
+            starts = moved(self.batch.tokens[m])[:, :-1] < 0
+            numbers, in_text = jnp.cumsum(starts, axis=-1, dtype=jnp.int32) - 1, arrays.get("documents")
+            positions = jnp.where(starts[:, :1], positions_in_documents(numbers), positions)
+            arrays["documents"] = jnp.where(starts[:, :1], numbers, 0 if in_text is None else in_text)
         if self.trains:
             samples = self.batch.first_sample + self._row_numbers(m, layout).astype(jnp.uint32)
             arrays["keys"] = sample_keys(self.config.train.seed, samples)

@@ -25,6 +25,8 @@ class Progress:
     """The position in the sample order."""
     trained_samples: int = 0
     """The same, less those that `train.skip_samples` stepped over."""
+    consumed_tokens: int = 0
+    """Those of the samples trained on, each at the sequence length of its step."""
     skipped_steps: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
     """Wall-clock time by activity, over all of the run's starts."""

@@ -78,7 +78,7 @@ class CostModel:
         config, is_gpu = self.config, self.hardware.capability is not None
         exact = config.train.precision == "fp32" and not config.compiler.allow_tf32
         settings = {
-            "the blocks that document masks let attention skip": config.data.reset_attention_mask,
+            "the blocks that document masks let attention skip": config.data.masks_documents,
             "what compiler.unroll_layers changes in a pipeline": config.compiler.unroll_layers,
             "the time of deterministic kernels": is_gpu and config.compiler.deterministic,
             "how much slower matmuls are without TF32": is_gpu and exact and not self.measurements,
@@ -110,7 +110,7 @@ class CostModel:
                 rows // data,
                 pieces,
             ),
-            documents=config.data.reset_attention_mask,
+            documents=config.data.masks_documents,
             fp8=config.train.fp8,
             unrolled=unrolling.is_on and stages == 1,
         )
