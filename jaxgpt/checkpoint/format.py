@@ -33,6 +33,7 @@ _UNRECORDED = {
     "optimizer.wsd_decay_fraction": None,
     "train.loss": "cross_entropy",
     "train.z_loss": 0.0,
+    **dict.fromkeys(("optimizer.warmup_tokens", "optimizer.decay_tokens", "optimizer.wsd_decay_tokens")),
 }
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 

@@ -1,16 +1,30 @@
-"""What a checkpoint keeps of the sample order, and what may change on resume."""
+"""What a checkpoint keeps of the sample order: its phases, and the place that each source has reached.
 
+A phase is a stretch of samples with one mix, seed and sequence length. An order is its latest phase, with the others
+under `earlier`. docs/phases.md describes the format.
+"""
+
+import collections
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from jaxgpt.data.sample_index import DatasetSplit
+import numpy as np
+
+from jaxgpt.data.blend import normalise, taken_at
+from jaxgpt.data.sample_index import DatasetSplit, window_count
+from jaxgpt.data.source_order import Place
 from jaxgpt.errors import UserError
 from jaxgpt.util.json_files import check_format
 
-ORDER_FORMAT = 1
+ORDER_FORMAT = 2
+"""Format 1 has one phase, and is written wherever that says it all."""
 
+Phase = dict[str, Any]
+
+_REQUIRED = ("format", "seed", "seq_length", "first_sample", "planned", "weights", "datasets")
 _LISTED = 20  # datasets of a blend, in a message
 
 logger = logging.getLogger(__name__)
@@ -18,43 +32,142 @@ logger = logging.getLogger(__name__)
 
 def describe_order(
     parts: list[DatasetSplit], weights: list[float] | None, seed: int, seq_length: int, planned: dict[str, int]
-) -> dict[str, Any]:
-    """Datasets are known by their content, so they can move. Their names are only for messages."""
+) -> Phase:
+    """Datasets are known by their content, so they can move. A path is only where one was last seen."""
     return {
-        "format": ORDER_FORMAT,
+        "format": 1,
         "seed": seed,
         "seq_length": seq_length,
         "first_sample": 0,
         "planned": planned,
         "weights": weights,
         "datasets": [
-            {"name": PurePath(p.name).name, "fingerprint": p.dataset.fingerprint, "sequences": [p.start, p.stop]}
-            for p in parts
+            {
+                "name": PurePath(part.name).name,
+                "path": part.name,
+                "fingerprint": part.dataset.fingerprint,
+                "sequences": [part.start, part.stop],
+                "tokens": part.tokens,
+            }
+            for part in parts
         ],
     }
 
 
-def resume_order(wanted: dict[str, Any], pinned: dict[str, Any], consumed: int, allow_new: bool) -> dict[str, Any]:
+def phases_of(order: Phase) -> list[Phase]:
+    return [*order.get("earlier", []), order]
+
+
+def shares_of(phase: Phase) -> np.ndarray:
+    """With no weights, a blend goes by size: one epoch of each."""
+    if len(phase["datasets"]) == 1:
+        return np.ones(1)
+    sizes = (max(window_count(each["tokens"], phase["seq_length"]), 1) for each in phase["datasets"])
+    return np.array(normalise(phase["weights"] or list(sizes)))
+
+
+def places_of(phase: Phase, split: str = "train") -> list[Place]:
+    """Where each source stands as the phase begins. In a first phase that is the start of Megatron's order."""
+    datasets, planned = phase["datasets"], phase["planned"][split]
+    if "place" in datasets[0]:
+        return [Place(**each["place"]) for each in datasets]
+    if phase["weights"] is not None:
+        return [Place(planned=math.ceil(math.ceil(planned * weight) * 1.005)) for weight in phase["weights"]]
+    return [Place(planned=planned if len(datasets) == 1 else 0)] * len(datasets)
+
+
+def counts_at(phase: Phase, position: int) -> np.ndarray:
+    """How many of the phase's samples before this position in the order are each source's."""
+    shares, samples = shares_of(phase), position - phase["first_sample"]
+    return taken_at(shares, samples, np.zeros(len(shares), np.int64)) if len(shares) > 1 else np.array([samples])
+
+
+def has_counts(phase: Phase) -> bool:
+    """Version 0.1.0 recorded no sizes, which a blend without weights goes by."""
+    return bool(phase["weights"]) or len(phase["datasets"]) == 1 or all("tokens" in each for each in phase["datasets"])
+
+
+def with_found(order: Phase, found: Phase) -> Phase:
+    """The order, with the paths and sizes that its sources have in `found`."""
+    by_content = {_content(each): each for each in found["datasets"]}
+
+    def updated(phase: Phase) -> Phase:
+        known = [by_content.get(_content(each), {}) for each in phase["datasets"]]
+        return phase | {"datasets": [was | now for was, now in zip(phase["datasets"], known, strict=True)]}
+
+    return updated(order) | ({"earlier": list(map(updated, order["earlier"]))} if "earlier" in order else {})
+
+
+def check_order(order: Phase) -> None:
+    check_format(order, ORDER_FORMAT, "The checkpoint's data order", _REQUIRED)
+
+
+def resume_order(wanted: Phase, pinned: Phase, consumed: int, allow_new: bool) -> Phase:
     """The order to go on with, given the one that the settings describe and the checkpoint's."""
-    check_format(pinned, ORDER_FORMAT, "The checkpoint's data order", tuple(wanted))
-    change = _first_change(pinned, wanted)
+    pinned = with_found(pinned, wanted)
+    change = first_change(pinned, wanted)
     if change is None:
         planned = {split: pinned["planned"].get(split) or samples for split, samples in wanted["planned"].items()}
-        return pinned | {"planned": planned}
+        return pinned | {"planned": planned, "reading": wanted["reading"]}
     if consumed == 0:
         return wanted
     if not allow_new:
         raise UserError(
             f"This run can't resume with the same samples: {change}. That would reorder the {consumed:,} samples it "
             "has trained on. Give the settings that it was trained with (its workdir serves as --config), or set "
-            "data.allow_new_order=true to start a new order from this step."
+            "data.allow_new_order=true to begin a new phase at this step."
         )
-    logger.warning("A new sample order starts at sample %d, and may repeat data already seen: %s.", consumed, change)
+    logger.info("A new phase begins at sample %d: %s.", consumed, change)
+    closed = {field: value for field, value in pinned.items() if field not in ("format", "earlier", "evaluation")}
+    earlier = [*pinned.get("earlier", []), *[closed] * (consumed > pinned["first_sample"])]
     planned = wanted["planned"] | {"train": max(wanted["planned"]["train"] - consumed, 0)}
-    return wanted | {"first_sample": consumed, "planned": planned}
+    phase = wanted | {"format": ORDER_FORMAT, "first_sample": consumed, "planned": planned, "earlier": earlier}
+    places, fresh = _places_reached(earlier, consumed), Place(shuffle=len(earlier) + 1)
+    taken = [places.get(key, fresh) for key in _keys(phase)]
+    _warn_of_lost_places(earlier, [each for each, at in zip(phase["datasets"], taken, strict=True) if at is fresh])
+    datasets = [each | {"place": at.to_json()} for each, at in zip(phase["datasets"], taken, strict=True)]
+    return phase | {"datasets": datasets}
 
 
-def _first_change(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+def _places_reached(phases: list[Phase], consumed: int) -> dict[tuple[Any, ...], Place]:
+    places = {}
+    for phase, end in zip(phases, [*(later["first_sample"] for later in phases[1:]), consumed], strict=False):
+        if has_counts(phase):
+            for key, place, count in zip(_keys(phase), places_of(phase), counts_at(phase, end).tolist(), strict=True):
+                places |= {key: place.after(count)} if place.taken + count else {}
+    return places
+
+
+def _warn_of_lost_places(earlier: list[Phase], unplaced: list[dict[str, Any]]) -> None:
+    before = [each for phase in earlier for each in phase["datasets"]]
+    fingerprints, paths = ({each.get(field) for each in before} for field in ("fingerprint", "path"))
+    if names := [each["name"] for each in unplaced if each["fingerprint"] in fingerprints]:
+        logger.warning(
+            "A source keeps its place only with the same sequence length, seed and split. These are shuffled afresh, "
+            "so they repeat as much as chance does: %s.",
+            _listed(names, ", "),
+        )
+    if names := [each["name"] for each in unplaced if each["path"] in paths and each["fingerprint"] not in fingerprints]:
+        logger.warning(
+            "These hold other tokens than they did, so they count as new and may repeat what was seen: %s. To add "
+            "data and repeat none, give it as a source of its own.",
+            _listed(names, ", "),
+        )
+
+
+def _content(dataset: dict[str, Any]) -> tuple[Any, ...]:
+    return dataset["fingerprint"], *dataset["sequences"]
+
+
+def _keys(phase: Phase) -> Iterator[tuple[Any, ...]]:
+    """What a place belongs to. A source that is named twice has two."""
+    seen: collections.Counter[tuple[Any, ...]] = collections.Counter()
+    for content in map(_content, phase["datasets"]):
+        seen[content] += 1
+        yield *content, seen[content], phase["seed"], phase["seq_length"]
+
+
+def first_change(old: Phase, new: Phase) -> str | None:
     for field, key in (("seed", "train.seed"), ("seq_length", "model.seq_length")):
         if old[field] != new[field]:
             return f"{key} was {old[field]} and is now {new[field]}"

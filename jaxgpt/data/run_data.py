@@ -1,5 +1,6 @@
 """The training, validation and test samples of a run."""
 
+import dataclasses
 import errno
 import hashlib
 import logging
@@ -7,10 +8,10 @@ import os
 from pathlib import PurePath
 from typing import Any
 
-from jaxgpt.config import Config, DataConfig
+from jaxgpt.config import SETTINGS, Config, DataConfig
 from jaxgpt.data.indexed import IndexedDataset, as_prefix
 from jaxgpt.data.limits import check_datasets
-from jaxgpt.data.order import describe_order, resume_order
+from jaxgpt.data.order import Phase, check_order, describe_order, first_change, has_counts, phases_of, resume_order, with_found
 from jaxgpt.data.paths import parse_paths, parse_split
 from jaxgpt.data.sample_index import DatasetSplit
 from jaxgpt.data.samples import Samples
@@ -21,11 +22,17 @@ from jaxgpt.util.progress import keep_alive
 
 SPLITS = {"train": "training", "valid": "validation", "test": "test"}
 
+_READING = ("split", "json_key", "prepend_bos", "eod_id", "chat")  # what makes a phase's paths into its tokens
+_FIXED_SEED = SETTINGS["train.seed"].default  # so that runs with different seeds compare too
+
+_Selection = tuple[list[DatasetSplit], list[float] | None]
+"""A split's datasets and their weights."""
+
 logger = logging.getLogger(__name__)
 
 
 class RunData:
-    """`pinned` is the `order` of an earlier part of the run, which had trained on `consumed` samples."""
+    """`pinned` is the `order` of an earlier part of the run, which had reached the position `consumed` in it."""
 
     def __init__(
         self,
@@ -33,41 +40,41 @@ class RunData:
         train_samples: int,
         valid_samples: int,
         test_samples: int,
-        pinned: dict[str, Any] | None = None,
+        pinned: Phase | None = None,
         consumed: int = 0,
     ) -> None:
-        data, seed, seq_length = config.data, config.train.seed, config.model.seq_length
-        self._sources = sources = Sources(data, config.model.vocab_size)
+        data, seed, self._seq_length = config.data, config.train.seed, config.model.seq_length
+        self._data, self._vocab_size = data, config.model.vocab_size
+        self._sources = sources = Sources(data, self._vocab_size)
         sizes = {"train": train_samples, "valid": valid_samples, "test": test_samples}
         # Every split is opened and checked before the first index is built, which may take minutes.
         train, weights = _select(data, sources, "train")
-        valid, valid_weights = _select(data, sources, "valid") if valid_samples else ([], None)
-        test, test_weights = _select(data, sources, "test") if test_samples else ([], None)
+        held_out = {split: _select(data, sources, split) for split in ("valid", "test") if sizes[split]}
         _warn_of_repeats(train, "data.train_path" if data.train_path else "data.path")
-        if data.test_path:
-            _warn_of_repeats(test, "data.test_path")
-        self.order = describe_order(train, weights, seed, seq_length, sizes)
+        if data.test_path and test_samples:
+            _warn_of_repeats(held_out["test"][0], "data.test_path")
+        self.order = describe_order(train, weights, seed, self._seq_length, sizes) | {"reading": reading_of(data)}
         if pinned is not None:
-            self.order = resume_order(self.order, pinned, consumed, data.allow_new_order)
+            check_order(pinned)
+            self.order = resume_order(self.order, self._with_sizes(pinned), consumed, data.allow_new_order)
+        self.fixed_samples: int | None = None
+        """The samples in each evaluation, if those are always the same."""
+        planned = self.order["planned"]
+        if config.train.eval_data == "fixed" and valid_samples:
+            self.fixed_samples = self._fix_evaluation(config, (pinned or {}).get("evaluation"), held_out)
+            sizes |= dict.fromkeys(held_out, self.fixed_samples)
+            seed, planned = _FIXED_SEED, dict.fromkeys(held_out, 0)
 
         def build(split: str, parts: list[DatasetSplit], weights: list[float] | None) -> Samples:
             for part in parts:
-                if part.tokens <= seq_length:
+                if part.tokens <= self._seq_length:
                     message = "The %s split of %s has only %d tokens, so each sample repeats them."
                     logger.warning(message, SPLITS[split], part.name, part.tokens)
-            return Samples(
-                parts,
-                weights,
-                size=sizes[split],
-                planned=self.order["planned"][split],
-                first=self.order["first_sample"] if split == "train" else 0,
-                seq_length=seq_length,
-                seed=seed,
-                vocab_size=sources.vocab_size,
-                cache=sources.cache,
-            )
+            phase = self.order if split == "train" else describe_order(parts, weights, seed, self._seq_length, planned)
+            return Samples(parts, phase, split, sizes[split], sources.vocab_size, sources.cache)
 
-        self.train = build("train", train, self.order["weights"])
+        self.train = build("train", train, weights)
+        (valid, valid_weights), (test, test_weights) = (held_out.get(split, ([], None)) for split in ("valid", "test"))
         self.valid: dict[str, Samples] = {}
         if valid and data.valid_path:
             if valid_weights:
@@ -80,10 +87,72 @@ class RunData:
         self.train.prepare(consumed)
         for samples in [*self.valid.values(), *([self.test] if self.test else [])]:
             samples.prepare(0)
+        self._by_phase = {self.train.first: self.train}
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self._sources.tokenizer
+
+    def holding(self, position: int) -> Samples:
+        """The training samples of the phase that a position in the order belongs to."""
+        phases = phases_of(self.order)
+        if not (number := sum(phase["first_sample"] <= position for phase in phases)):
+            raise UserError(
+                f"This run's order is known from sample {phases[0]['first_sample']} on. An earlier jaxgpt replaced it "
+                "there, so only a checkpoint from before has the rest."
+            )
+        phase = phases[number - 1]
+        if phase["first_sample"] not in self._by_phase:
+            parts, end, sources = self._reopen(phase, "train")[0], phases[number]["first_sample"], self._sources
+            self._by_phase[phase["first_sample"]] = Samples(parts, phase, "train", end, sources.vocab_size, sources.cache)
+        return self._by_phase[phase["first_sample"]]
+
+    def _reopen(self, phase: Phase, split: str) -> _Selection:
+        """A split of an earlier phase's sources, from where they were last seen."""
+        data = dataclasses.replace(self._data, **phase["reading"])
+        sources = self._sources if phase["reading"] == reading_of(self._data) else Sources(data, self._vocab_size)
+        names = [each.get("path", each["name"]) for each in phase["datasets"]]
+        try:
+            parts = _parts(names, sources, "train", phase["reading"]["split"])
+        except UserError as error:
+            raise UserError(f"The phase from sample {phase['first_sample']} needs its data back. {error}") from error
+        if change := first_change(phase, describe_order(parts, phase["weights"], phase["seed"], phase["seq_length"], {})):
+            raise UserError(f"The phase from sample {phase['first_sample']} needs its data as it was: {change}.")
+        return _parts(names, sources, split, phase["reading"]["split"]), phase["weights"]
+
+    def _with_sizes(self, pinned: Phase) -> Phase:
+        """Version 0.1.0 recorded none, and a source that has since been dropped may be gone."""
+        if has_counts(pinned := with_found(pinned, self.order)) or not self._data.allow_new_order:
+            return pinned
+        try:
+            return with_found(pinned, describe_order(*self._reopen(pinned, "train"), 0, 0, {}))
+        except UserError as error:
+            logger.warning("%s Without it, the other sources' places can't be worked out.", error)
+            return pinned
+
+    def _fix_evaluation(self, config: Config, kept: dict[str, Any] | None, held_out: dict[str, _Selection]) -> int:
+        """Its samples outlast a change of batch or of mix. Puts their sources in `held_out`, and gives their number."""
+        train, data = config.train, config.data
+        now = {"iters": train.eval_iters, "tokens": train.eval_iters * train.global_batch_size * self._seq_length}
+        now["phase"] = len(phases_of(self.order)) - 1
+        if kept and kept["iters"] == now["iters"]:
+            now["tokens"] = kept["tokens"]
+        if kept and kept["phase"] < now["phase"]:
+            phase = phases_of(self.order)[kept["phase"]]
+            from_path = [split for split in held_out if not getattr(data, f"{split}_path")]
+            try:
+                if phase["reading"]["split"] and reading_of(data)["split"] in (None, phase["reading"]["split"]):
+                    held_out |= {split: self._reopen(phase, split) for split in from_path}
+                    now["phase"] = kept["phase"]
+            except UserError as error:
+                logger.warning("%s Evaluation goes on with this phase's data, so its losses won't compare.", error)
+        self.order |= {"evaluation": now}
+        return train.eval_samples or -(-now["tokens"] // self._seq_length)
+
+
+def reading_of(data: DataConfig) -> dict[str, Any]:
+    """With no split for data that is used whole."""
+    return {key: getattr(data, key) for key in _READING} | ({"split": None} if data.train_path else {})
 
 
 def training_tokens(config: Config) -> int:
@@ -92,23 +161,25 @@ def training_tokens(config: Config) -> int:
     return sum(part.tokens for part in parts)
 
 
-def _select(data: DataConfig, sources: Sources, split: str) -> tuple[list[DatasetSplit], list[float] | None]:
-    """A split's datasets and their weights. There are none if it has no path and no share."""
-    if own_path := getattr(data, f"{split}_path"):
-        names, weights = parse_paths(own_path, f"data.{split}_path")
-        weights, (low, high) = weights if len(names) > 1 else None, (0.0, 1.0)
-    elif data.path:
-        names, weights = parse_paths(data.path, "data.path")
-        low, high = parse_split(data.split)[list(SPLITS).index(split)]
-    elif split == "train":
-        raise UserError("There is no data to train on. Set data.path to a dataset's prefix, a file, or builtin:mock.")
-    else:
+def _select(data: DataConfig, sources: Sources, split: str) -> _Selection:
+    """There are no datasets if the split has no path and no share."""
+    key = f"data.{split}_path" if (own_path := getattr(data, f"{split}_path")) else "data.path"
+    if not own_path and not data.path:
+        if split == "train":
+            raise UserError("There is no data to train on. Set data.path to a dataset's prefix, a file, or builtin:mock.")
         return [], None
+    names, weights = parse_paths(own_path or data.path, key)
+    check_datasets(len(names), key)
+    return _parts(names, sources, split, None if own_path else data.split), None if own_path and not names[1:] else weights
+
+
+def _parts(names: list[str], sources: Sources, split: str, shares: str | None) -> list[DatasetSplit]:
+    """`shares` is `data.split`, or None for whole datasets."""
+    low, high = parse_split(shares)[list(SPLITS).index(split)] if shares is not None else (0.0, 1.0)
     if low == high:
         if split == "train":
-            raise UserError(f"data.split={data.split} leaves the training split empty. Its first share is training's.")
-        return [], None
-    check_datasets(len(names), f"data.{split}_path" if own_path else "data.path")
+            raise UserError(f"data.split={shares} leaves the training split empty. Its first share is training's.")
+        return []
     parts = []
     for name in names:
         dataset = _open(sources, name, len(names))
@@ -124,11 +195,11 @@ def _select(data: DataConfig, sources: Sources, split: str) -> tuple[list[Datase
         if parts[-1].tokens == 0:
             otherwise = "" if split == "train" else ", or a share of 0 to do without it, or set train.eval_iters=0"
             raise UserError(
-                f"The {SPLITS[split]} split of {name} is empty: data.split={data.split} gives it no tokens of the "
+                f"The {SPLITS[split]} split of {name} is empty: data.split={shares} gives it no tokens of the "
                 f"{len(dataset):,} documents. Give it a larger share{otherwise}."
             )
         dataset.release_pages()
-    return parts, weights
+    return parts
 
 
 def _open(sources: Sources, name: str, among: int) -> IndexedDataset:

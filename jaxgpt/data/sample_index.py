@@ -9,6 +9,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,11 @@ class DatasetSplit:
     def tokens(self) -> int:
         return int(self.dataset.lengths[self.start : self.stop].sum(dtype=np.int64))
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether each sequence is a whole row of conversations."""
+        return getattr(self.dataset, "is_packed", False)
+
 
 @dataclasses.dataclass(frozen=True)
 class SampleIndex:
@@ -50,15 +56,18 @@ class SampleIndex:
         return len(self.windows)
 
     def read(self, samples: np.ndarray) -> np.ndarray:
+        return self.dataset.read(*self.pieces(samples)).reshape(len(samples), self.seq_length + 1)
+
+    def pieces(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each document that each sample touches: its number, where the piece starts in it, and its length."""
         begins = self.windows[samples].astype(np.int64) * self.seq_length
         first, last = np.searchsorted(self.ends, [begins, begins + self.seq_length], side="right")
-        # One piece for each document that a sample touches.
         pieces = last - first + 1
         places = np.arange(pieces.sum()) + np.repeat(first - (np.cumsum(pieces) - pieces), pieces)
         documents, ends, begins = self.documents[places], self.ends[places], np.repeat(begins, pieces)
         starts = ends - self.dataset.lengths[documents]
         low, high = np.maximum(starts, begins), np.minimum(ends, begins + self.seq_length + 1)
-        return self.dataset.read(documents, low - starts, high - low).reshape(len(samples), self.seq_length + 1)
+        return documents, low - starts, high - low
 
 
 def window_count(tokens: int, seq_length: int) -> int:
@@ -75,10 +84,12 @@ class Shuffle:
     stops: Sequence[int]
     """Epochs are shuffled in groups, and these are the epochs at which the groups end."""
     appended: bool
+    stream: int = 0
+    """Appended shuffles with different numbers here are independent."""
 
     @functools.cached_property
     def samples(self) -> int:
-        return self._windows_in(self.stops[-1])
+        return self.windows_in(self.stops[-1])
 
     @property
     def nbytes(self) -> int:
@@ -92,18 +103,25 @@ class Shuffle:
     def check(self) -> None:
         check_index(str(self), self.stops[-1], self.nbytes + 4 * len(self.part.dataset))
 
-    def index(self, cache: Cache) -> SampleIndex:
+    @property
+    def key(self) -> list[Any]:
         part, stops = self.part, self.stops[-1] if self.appended else self.stops
-        key = [part.dataset.fingerprint, part.start, part.stop, self.seq_length, self.seed, stops]
-        arrays = cache.arrays("appended" if self.appended else "samples", key, self._arrays)
-        return SampleIndex(part.dataset, self.seq_length, **arrays)
+        return [part.dataset.fingerprint, part.start, part.stop, self.seq_length, self.seed, stops, *self._streams]
 
-    def _arrays(self) -> dict[str, np.ndarray]:
+    @property
+    def _streams(self) -> list[int]:
+        return [self.stream] if self.stream else []
+
+    def index(self, cache: Cache) -> SampleIndex:
+        arrays = cache.arrays("appended" if self.appended else "samples", self.key, self.arrays)
+        return SampleIndex(self.part.dataset, self.seq_length, **arrays)
+
+    def arrays(self) -> dict[str, np.ndarray]:
         self.check()
         if self.nbytes > _SLOW_INDEX_BYTES:
             logger.info("Ordering %s, once.", self)
         if self.appended:
-            for_documents, for_windows = (np.random.RandomState([self.seed, stream]) for stream in (1, 2))
+            for_documents, for_windows = (np.random.RandomState([self.seed, n, *self._streams]) for n in (1, 2))
         else:
             for_documents = for_windows = np.random.RandomState(self.seed)
         part, count = self.part, self.part.stop - self.part.start
@@ -112,7 +130,7 @@ class Shuffle:
             for_documents.shuffle(documents[first * count : last * count])
             keep_alive()
         windows = np.arange(self.samples, dtype=index_dtype(self.samples))
-        for low, high in itertools.pairwise(itertools.chain([0], map(self._windows_in, self.stops))):
+        for low, high in itertools.pairwise(itertools.chain([0], map(self.windows_in, self.stops))):
             for_windows.shuffle(windows[low:high])
             keep_alive()
         lengths = np.array(part.dataset.lengths)  # the copy is aligned, and so quicker to index
@@ -123,7 +141,7 @@ class Shuffle:
             keep_alive()
         return {"documents": documents, "ends": np.cumsum(ends, out=ends), "windows": windows}
 
-    def _windows_in(self, epochs: int) -> int:
+    def windows_in(self, epochs: int) -> int:
         return window_count(epochs * self.part.tokens, self.seq_length)
 
 
@@ -136,9 +154,9 @@ def megatron_shuffle(part: DatasetSplit, seq_length: int, seed: int, samples: in
     return Shuffle(part, seq_length, seed, [epochs - 1, epochs] if apart else [epochs], appended=False)
 
 
-def appended_shuffle(part: DatasetSplit, seq_length: int, seed: int, samples: int) -> Shuffle:
+def appended_shuffle(part: DatasetSplit, seq_length: int, seed: int, samples: int, stream: int) -> Shuffle:
     """Further epochs, each shuffled on its own, so that asking for more samples leaves the earlier ones in place."""
-    return Shuffle(part, seq_length, seed, range(1, _epochs_for(samples, part.tokens, seq_length) + 1), appended=True)
+    return Shuffle(part, seq_length, seed, range(1, _epochs_for(samples, part.tokens, seq_length) + 1), True, stream)
 
 
 def _epochs_for(samples: int, tokens: int, seq_length: int) -> int:

@@ -1,115 +1,119 @@
-"""The samples of one split, by number."""
+"""The samples of one split in one phase, by number."""
 
-import math
 import threading
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxgpt.data.blend import most_taken, normalise
+from jaxgpt.data.blend import most_taken
 from jaxgpt.data.blend_index import BlendIndex
 from jaxgpt.data.cache import Cache
 from jaxgpt.data.limits import check_samples
-from jaxgpt.data.sample_index import DatasetSplit, SampleIndex, appended_shuffle, megatron_shuffle, window_count
+from jaxgpt.data.marks import ids_of
+from jaxgpt.data.order import Phase, places_of, shares_of
+from jaxgpt.data.sample_index import DatasetSplit, SampleIndex
+from jaxgpt.data.source_order import shuffles_for
 from jaxgpt.errors import UserError
 
 _INDEXED_AT_ONCE = 32  # datasets
+
+_Key = tuple[int, int]
+"""A dataset, and one of its shuffles."""
+
+
+class Origin(NamedTuple):
+    """Where a sample's tokens come from."""
+
+    part: DatasetSplit
+    sequences: list[int]
+    counts: list[int]
+    """The tokens that each of `sequences` gives."""
 
 
 class Samples:
     """Samples `first` to `size` of a dataset or a blend.
 
-    The order is Megatron's for a run of `planned` samples, and does not depend on `size`: past the plan, each dataset
-    gives the rest of its last epoch, and then new epochs.
+    Their order is the phase's, and does not depend on `size`: past the plan, each dataset gives the rest of its last
+    epoch, and then new epochs.
     """
 
     def __init__(
-        self,
-        parts: list[DatasetSplit],
-        weights: list[float] | None,
-        *,
-        size: int,
-        planned: int,
-        seq_length: int,
-        seed: int,
-        vocab_size: int,
-        cache: Cache,
-        first: int = 0,
+        self, parts: list[DatasetSplit], phase: Phase, split: str, size: int, vocab_size: int, cache: Cache
     ) -> None:
-        self.parts, self.seq_length, self.first = parts, seq_length, first
+        self.parts, self.seq_length, self.first = parts, phase["seq_length"], phase["first_sample"]
         self._size, self._vocab_size, self._cache = size, vocab_size, cache
-        check_samples(max(size - first, planned))
-        if weights is not None:
-            requests = [math.ceil(math.ceil(planned * weight) * 1.005) for weight in weights]
-        elif len(parts) > 1:  # weighted by size: one epoch of each
-            requests = [0] * len(parts)
-            weights = [max(window_count(part.tokens, seq_length), 1) for part in parts]
-        else:
-            requests = [planned]
-        self._blend, shares, counts = None, np.ones(1), [size - first]
-        if weights is not None and len(parts) > 1:
-            shares = np.array(normalise(weights))
-            self._blend, counts = BlendIndex(shares, cache), most_taken(shares, size - first).tolist()
-        self._shuffles = []
-        for part, request, count in zip(parts, requests, counts, strict=True):
-            shuffles = [megatron_shuffle(part, seq_length, seed, request)]
-            if count > shuffles[0].samples:
-                shuffles.append(appended_shuffle(part, seq_length, seed, count - shuffles[0].samples))
-            self._shuffles.append(shuffles)
-        self._indexes: dict[tuple[int, bool], SampleIndex] = {}  # by dataset, and whether appended
-        self._building = threading.Lock()
-        self.epochs = [
-            (size - first) * share * seq_length / part.tokens
-            for part, share in zip(parts, shares.tolist(), strict=True)
+        check_samples(max(size - self.first, phase["planned"][split]))
+        self._blend, counts, places = None, [size - self.first], places_of(phase, split)
+        if len(parts) > 1:
+            shares = shares_of(phase)
+            self._blend, counts = BlendIndex(shares, cache), most_taken(shares, size - self.first).tolist()
+        self._taken = np.array([place.taken for place in places])
+        self._shuffles = [
+            shuffles_for(part, self.seq_length, phase["seed"], place, count)
+            for part, place, count in zip(parts, places, counts, strict=True)
         ]
-        """How many passes over each of `parts` these samples make."""
+        self._indexes: dict[_Key, SampleIndex] = {}
+        self._building = threading.Lock()
 
     def prepare(self, start: int) -> None:
         """Get ready to read from sample `start`. In a large blend, a dataset is indexed only when it first comes up."""
-        every = {(choice, each.appended): each for choice, shuffles in enumerate(self._shuffles) for each in shuffles}
+        every = {
+            (choice, link): shuffle
+            for choice, chain in enumerate(self._shuffles)
+            for link, (shuffle, _) in enumerate(chain)
+            if sum(count for _, count in chain[: link + 1]) > self._taken[choice]
+        }
         largest_first = sorted(every, key=lambda key: -every[key].nbytes)  # so that a refusal comes at once
         if len(self.parts) > _INDEXED_AT_ONCE:
             every[largest_first[0]].check()
         else:
             self._open_indexes(largest_first)
         if self._blend is not None and self.first <= start < self._size:
-            choices, _ = self._blend.locate(np.array([start - self.first]))
-            self._open_indexes([(int(choices[0]), False)])  # shows now whether the cache can be written
+            self._locate(np.array([start]))  # shows now whether the cache can be written
 
     def __len__(self) -> int:
         return self._size
 
     def read(self, sample_numbers: np.ndarray) -> np.ndarray:
-        """int32 [len(sample_numbers), seq_length + 1]."""
-        numbers = np.asarray(sample_numbers, np.int64)
+        """int32 [len(sample_numbers), seq_length + 1]. Rows of conversations have their marks."""
+        batch = np.empty((len(sample_numbers), self.seq_length + 1), np.int32)
+        for key, (rows, samples) in self._locate(np.asarray(sample_numbers, np.int64)).items():
+            tokens, part = self._indexes[key].read(samples), self.parts[key[0]]
+            check_ids(ids_of(tokens) if part.is_packed else tokens, self._vocab_size, part.name)
+            batch[rows] = tokens
+        return batch
+
+    def origin(self, sample_number: int) -> Origin:
+        ((key, (_, samples)),) = self._locate(np.array([sample_number])).items()
+        sequences, _, counts = self._indexes[key].pieces(samples)
+        return Origin(self.parts[key[0]], sequences.tolist(), counts.tolist())
+
+    def _locate(self, numbers: np.ndarray) -> dict[_Key, tuple[np.ndarray, np.ndarray]]:
+        """For each index, which is then open: the rows that it holds, and their samples there."""
         if len(numbers) and not self.first <= numbers.min() <= numbers.max() < self._size:
             raise IndexError(f"samples {numbers.min()} to {numbers.max()} are not in [{self.first}, {self._size})")
         ranks, choices = numbers - self.first, np.zeros(len(numbers), np.int64)
         if self._blend is not None:
             choices, ranks = self._blend.locate(ranks)
-        wanted = {}
+        ranks, wanted = ranks + self._taken[choices], {}
         for choice in np.unique(choices).tolist():
             skipped = 0
-            for shuffle in self._shuffles[choice]:
-                rows = np.flatnonzero((choices == choice) & (ranks >= skipped) & (ranks < skipped + shuffle.samples))
+            for link, (_, count) in enumerate(self._shuffles[choice]):
+                rows = np.flatnonzero((choices == choice) & (ranks >= skipped) & (ranks < skipped + count))
                 if len(rows):
-                    wanted[choice, shuffle.appended] = rows, ranks[rows] - skipped
-                skipped += shuffle.samples
+                    wanted[choice, link] = rows, ranks[rows] - skipped
+                skipped += count
         if not all(key in self._indexes for key in wanted):
             self._open_indexes(wanted)
-        batch = np.empty((len(numbers), self.seq_length + 1), np.int32)
-        for key, (rows, samples) in wanted.items():
-            tokens = self._indexes[key].read(samples)
-            check_ids(tokens, self._vocab_size, self.parts[key[0]].name)
-            batch[rows] = tokens
-        return batch
+        return wanted
 
-    def _open_indexes(self, keys: Iterable[tuple[int, bool]]) -> None:
+    def _open_indexes(self, keys: Iterable[_Key]) -> None:
         """One at a time, as the check of memory assumes, and all of one batch's before any of the next one's."""
         with self._building:
-            for choice, appended in keys:
-                if (choice, appended) not in self._indexes:
-                    self._indexes[choice, appended] = self._shuffles[choice][appended].index(self._cache)
+            for choice, link in keys:
+                if (choice, link) not in self._indexes:
+                    self._indexes[choice, link] = self._shuffles[choice][link][0].index(self._cache)
 
 
 def check_ids(tokens: np.ndarray, vocab_size: int, dataset: str) -> None:

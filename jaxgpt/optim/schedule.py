@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,16 @@ class Schedule:
     weight_decay_style: str
     weight_decay_samples: int
 
+    def scaled(self, ratio: float) -> "Schedule":
+        """Counted in samples of another length."""
+        return replace(
+            self,
+            warmup_samples=self.warmup_samples * ratio,
+            decay_samples=max(round(self.decay_samples * ratio), 1),
+            wsd_decay_samples=self.wsd_decay_samples and max(round(self.wsd_decay_samples * ratio), 1),
+            weight_decay_samples=max(round(self.weight_decay_samples * ratio), 1),
+        )
+
     def learning_rate(self, samples: ArrayLike) -> jax.Array:
         t = jnp.asarray(samples, jnp.float32)
         warmup, end = float(self.warmup_samples), float(self.decay_samples)
@@ -45,7 +55,9 @@ class Schedule:
             is_wsd = self.decay_style == "WSD"
             start = end - (self.wsd_decay_samples or 0) if is_wsd else warmup
             shape = _SHAPES[self.wsd_decay_style if is_wsd else self.decay_style]
-            rate = self.min_lr + (self.lr - self.min_lr) * shape(jnp.clip((t - start) / (end - start or 1), 0, 1))
+            left = shape(jnp.clip((t - start) / (end - start or 1), 0, 1))
+            # At the top min_lr must not touch even the last bit, or a branched cool-down would not equal a planned one.
+            rate = jnp.where(left == 1, self.lr, self.min_lr + (self.lr - self.min_lr) * left)
         if self.decay_style != "constant":
             rate = jnp.where(t > end, self.min_lr, rate)
         if warmup:
@@ -58,15 +70,21 @@ class Schedule:
         return self.end_weight_decay + (self.start_weight_decay - self.end_weight_decay) * left
 
 
-def make_schedule(optimizer: OptimizerConfig, sizes: BatchSizes, total_samples: int) -> Schedule:
-    """A length in steps is the samples of those very steps, whose sizes a ramp-up may change."""
+def make_schedule(
+    optimizer: OptimizerConfig, sizes: BatchSizes, total_samples: int, seq_length: int, lead: int = 0
+) -> Schedule:
+    """A length in steps is the samples of those very steps. `lead` is how far the clock is ahead of the tokens."""
 
-    def in_samples(steps: int | None, samples: int | None) -> int | None:
+    def in_samples(steps: int | None, samples: int | None, tokens: int | None) -> int | None:
+        if tokens:
+            return max(tokens // seq_length + lead, 1)
         return samples if steps is None else sizes.samples_in(steps)
 
-    decay = in_samples(optimizer.decay_iters, optimizer.decay_samples) or total_samples
-    warmup = in_samples(optimizer.warmup_iters, optimizer.warmup_samples) or (optimizer.warmup_fraction or 0) * decay
+    decay = in_samples(optimizer.decay_iters, optimizer.decay_samples, optimizer.decay_tokens) or total_samples
+    warmup = in_samples(optimizer.warmup_iters, optimizer.warmup_samples, optimizer.warmup_tokens)
     last_stretch = optimizer.wsd_decay_samples
+    if optimizer.wsd_decay_tokens is not None:
+        last_stretch = max(optimizer.wsd_decay_tokens // seq_length, 1)
     if optimizer.wsd_decay_fraction is not None:
         last_stretch = math.ceil(optimizer.wsd_decay_fraction * decay)
     if optimizer.wsd_decay_iters is not None:
@@ -76,7 +94,7 @@ def make_schedule(optimizer: OptimizerConfig, sizes: BatchSizes, total_samples: 
         lr=optimizer.lr,
         min_lr=optimizer.min_lr,
         warmup_init_lr=optimizer.warmup_init_lr,
-        warmup_samples=warmup,
+        warmup_samples=warmup or (optimizer.warmup_fraction or 0) * decay,
         decay_style=optimizer.decay_style,
         decay_samples=decay,
         wsd_decay_samples=last_stretch,

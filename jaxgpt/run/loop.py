@@ -23,7 +23,8 @@ from jaxgpt.data.samples import Samples
 from jaxgpt.errors import UserError
 from jaxgpt.run.callbacks import Callbacks
 from jaxgpt.run.divergence import Divergence
-from jaxgpt.run.prefetch import evaluation_batches, training_batches
+from jaxgpt.run.evaluation import Evaluator
+from jaxgpt.run.prefetch import training_batches
 from jaxgpt.run.signals import StopRequests
 from jaxgpt.telemetry.metrics import Metrics, from_step
 from jaxgpt.telemetry.stopwatch import Stopwatch, Tracer
@@ -52,6 +53,7 @@ class TrainingLoop:
 
     def __post_init__(self) -> None:
         self._divergence = Divergence(self.config)
+        self._evaluator = Evaluator(self.config, self.trainer, self.data, self.remaining, self.watchdog)
         self._unread: tuple[tuple[int, int], Future[dict[str, Any]]] | None = None
         self._save_due = False
         self._steps_before, self._seconds_before = self.progress.step, self.stopwatch.training_seconds()
@@ -181,31 +183,8 @@ class TrainingLoop:
         step = self.progress.step
         if not self._evaluation_due(step) or self.stop.reason(step):
             return
-        losses = {}
         with self.stopwatch.charging("evaluation"):
-            spans = self.remaining.evaluation_spans(step)
-            sums = {name: self._loss_sum(state, samples, spans) for name, samples in self.data.valid.items()}
-            if sums:
-                losses["valid_loss"] = _mean(*map(sum, zip(*sums.values(), strict=True)))
-            if len(sums) > 1:
-                losses |= {f"valid_loss/{name}": _mean(*pair) for name, pair in sums.items()}
-            if step == self.remaining.last_step and self.data.test is not None:
-                losses["test_loss"] = _mean(*self._loss_sum(state, self.data.test, self.remaining.evaluation_spans()))
+            losses = self._evaluator.losses(state, step, lambda: bool(self.stop.reason(step)))
         if losses and not self.stop.reason(step):
             self.metrics.evaluation(step, losses)
             self.callbacks.call("on_evaluation", step, losses)
-
-    def _loss_sum(self, state: TrainState, samples: Samples, spans: list[tuple[int, int]]) -> tuple[float, float]:
-        results: list[tuple[jax.Array, jax.Array]] = []
-        with closing(evaluation_batches(self.trainer, samples, spans, self.config.data.num_workers)) as batches:
-            for batch in batches:
-                self.watchdog.progress(f"evaluating step {self.progress.step}")
-                results.append(self.trainer.evaluate(state, batch))
-                jax.block_until_ready(results[-2:-1])
-                if self.stop.reason(self.progress.step):
-                    break
-        return sum(float(loss) for loss, _ in results), sum(float(tokens) for _, tokens in results)
-
-
-def _mean(loss_sum: float, tokens: float) -> float:
-    return loss_sum / tokens if tokens else math.nan

@@ -14,6 +14,7 @@ from jaxgpt.cluster.memory_use import peak_memory_bytes
 from jaxgpt.config import Config
 from jaxgpt.data.run_data import RunData
 from jaxgpt.data.tokenizer import Tokenizer
+from jaxgpt.data.usage import MANY_EPOCHS, Usage
 from jaxgpt.errors import counted
 from jaxgpt.model.counts import parameter_count
 from jaxgpt.model.gpt import Gpt
@@ -29,6 +30,8 @@ from jaxgpt.util.terminal import show
 from jaxgpt.util.trees import named_leaves
 
 logger = logging.getLogger(__name__)
+
+_LISTED_SOURCES = 20
 
 
 def facts(config: Config, strategy: Strategy, trainer: Trainer, remaining: RemainingSteps) -> dict[str, Any]:
@@ -46,6 +49,7 @@ def facts(config: Config, strategy: Strategy, trainer: Trainer, remaining: Remai
         },
         "attention": trainer.attention.kernel.name,
         "last_step": remaining.last_step,
+        "end_sample": remaining.end_sample,
     }
 
 
@@ -73,14 +77,9 @@ def introduce(
     logger.log(level, "Attention: %s%s (%s).", attention.kernel.name, cost, attention.reason.rstrip("."))
     if config.train.fp8 and device.platform == "cpu":
         logger.info("A CPU has no fp8 matmuls. It rounds their operands as a GPU would, and gains no speed by it.")
-    tokens = remaining.trained_at_end * model.seq_length
-    passes = tokens / sum(part.tokens for part in data.train.parts)
-    logger.info(
-        f"Length: {remaining.last_step:,} steps, {tokens:,} tokens, {passes:.3g} passes over the training data."
-    )
-    if len(data.train.parts) > 1:
-        most, name = max(zip(data.train.epochs, (part.name for part in data.train.parts), strict=True))
-        logger.info("The most repeated dataset is %s, with %.3g passes.", name, most)
+    logger.info(f"Length: {remaining.last_step:,} steps, {remaining.tokens_at_end:,} tokens.")
+    if data.fixed_samples and data.valid:
+        logger.info("Each evaluation reads the same %s.", counted(data.fixed_samples, "sample"))
     if config.train.eval_iters and not data.valid:
         logger.info("There is no validation data, so there will be no validation loss.")
     if start.checkpoint:
@@ -102,6 +101,25 @@ def introduce(
         logger.info(note)
     for sentence in [*config.idle_settings(), *_extension_notes(config, strategy, trainer)]:
         logger.warning(sentence)
+
+
+def tell_usage(sources: list[Usage]) -> None:
+    """By the end of the run, over all of its phases."""
+    if len(sources) > _LISTED_SOURCES:
+        logger.info("Of %d sources, these are the most repeated.", len(sources))
+        sources = sorted(sources, key=lambda source: -source.epochs)
+    for source in sources[:_LISTED_SOURCES]:
+        logger.info(f"Data: {source.tokens:,} tokens of {source.name}, {source.epochs:.3g} epochs of its {source.size:,}.")
+    if repeated := [source for source in sources if source.epochs > MANY_EPOCHS and source.name != "builtin:mock"]:
+        most = max(repeated, key=lambda source: source.epochs)
+        logger.warning(
+            "%s is repeated %.3g times%s. Past %d epochs a model gains less from a source, and begins to learn it by "
+            "heart. Lower its weight, or add data.",
+            most.name,
+            most.epochs,
+            f", and {counted(len(repeated) - 1, 'other source')} over {MANY_EPOCHS} times" if repeated[1:] else "",
+            MANY_EPOCHS,
+        )
 
 
 def _group_sizes(config: Config) -> dict[str, int]:
@@ -137,7 +155,7 @@ def conclude(loop: TrainingLoop, first_step: int, workdir: Path | None, early: s
     if loop.stop.reason(step):
         logger.info("Stopped at step %d: %s.%s", step, early, saved)
     elif step == first_step == loop.remaining.last_step:
-        logger.info("The run has already reached its end, at step %d. To go on, make it longer (train.iters).", step)
+        logger.info("The run has already reached its end, at step %d. To go on, make it longer (train.iters or train.tokens).", step)
     elif step == first_step:
         logger.info("The run is already at step %d. To go on, raise or unset train.exit_at_iter.", step)
     elif early:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # Each lets one start depart from the checkpoint. Kept, it would hide the next mistake, or reset Adam again.
-_DEPARTURES = ("checkpoint.scheduler", "checkpoint.resume_from", "checkpoint.load_optimizer", "data.allow_new_order")
+_DEPARTURES = ("checkpoint.scheduler", "checkpoint.resume_from", "checkpoint.load_optimizer", "data.allow_new_order", "checkpoint.allow_new_rope")
 _ONE_START = (*_DEPARTURES, "train.exit_at_iter")
 
 

@@ -1,5 +1,6 @@
 """Where a run starts: from its own checkpoint, another run's, a model's weights, or a seed."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable
@@ -10,14 +11,18 @@ import jax
 
 from jaxgpt.checkpoint.format import SavedCheckpoint, checkpoint_folders, find_checkpoint
 from jaxgpt.checkpoint.reader import newest_whole
+from jaxgpt.checkpoint.stored_model import CheckpointModel
 from jaxgpt.cluster import processes
 from jaxgpt.config import SETTINGS, Config, ModelConfig
 from jaxgpt.config.model import ROTARY_DETAILS
+from jaxgpt.config.schema import flatten
 from jaxgpt.data.hub import commit_of
-from jaxgpt.data.run_data import RunData
+from jaxgpt.data.run_data import RunData, reading_of
+from jaxgpt.data.paths import parse_paths
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.run import resume, vocabulary
+from jaxgpt.run.history import describe_parent, progress_of
 from jaxgpt.run.settings import drop_spent_keys
 from jaxgpt.run.strategy import load_strategy
 from jaxgpt.train.progress import Progress, RemainingSteps
@@ -41,9 +46,11 @@ class Start:
     """For `checkpoint.init_from`: gives the parameters, sharded as its argument says."""
     model_type: str | None = None
     """The Hugging Face family that the weights first came from, which the run's checkpoints hand on."""
+    parent: dict[str, Any] | None = None
+    """The run or model that this workdir began from."""
 
     def progress(self) -> Progress:
-        return Progress(**self.checkpoint.description["progress"]) if self.checkpoint else Progress()
+        return progress_of(self.checkpoint) if self.checkpoint else Progress()
 
     def metrics_proof(self) -> str | None:
         """A line that the workdir's metrics must have to be this run's. None if they are, and empty if they are not."""
@@ -57,7 +64,7 @@ class Start:
         if self.checkpoint:
             config = vocabulary.for_data(config, self.checkpoint)
         remaining = RemainingSteps(config, progress)
-        pinned = self.checkpoint.data_order if self.checkpoint else None
+        pinned = _order_of(self.checkpoint) if self.checkpoint else None
         return remaining, RunData(config, *remaining.split_sizes(), pinned, progress.consumed_samples)
 
 
@@ -73,7 +80,7 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
             "For a Hugging Face model, use checkpoint.init_from."
         )
     if not folders:
-        return _from_model(config, asked.init_from) if asked.init_from else Start(*vocabulary.from_config(config))
+        return _from_model(config, asked.init_from, workdir) if asked.init_from else Start(*vocabulary.from_config(config))
 
     saved, damaged = newest_whole(folders) if verify else (SavedCheckpoint(folders[0]), [])
     if workdir is not None:
@@ -89,7 +96,8 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
     config, tokenizer = vocabulary.from_checkpoint(config, saved)
     resume.check_same_model(config, saved)
     with_optimizer = asked.load_optimizer or superseded or not asked.resume_from
-    start = Start(config, tokenizer, saved, with_optimizer, model_type=saved.model_type)
+    parent = saved.description.get("parent") if own else describe_parent(saved, "resume_from", workdir)
+    start = Start(config, tokenizer, saved, with_optimizer, model_type=saved.model_type, parent=parent)
     if start.with_optimizer:
         resume.check_same_optimizer(config, saved)
     return dataclasses.replace(start, is_own=True, damaged=tuple(damaged)) if own else start
@@ -97,14 +105,29 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
 
 def open_run_data(config: Config, workdir: Path | None = None) -> RunData:
     """The samples that `train` would read with this config in this workdir, numbered by their place in the order."""
+    return look_at_run(config, workdir)[2]
+
+
+def look_at_run(config: Config, workdir: Path | None) -> tuple[Start, RemainingSteps, RunData]:
     start = find_start(config, workdir, verify=False)
     config = start.config
     if workdir is None and config.parallel.strategy not in (None, "auto"):  # the file states the batch size
         config, _ = load_strategy(config, jax.device_count())
-    return start.open_data(config)[1]
+    return start, *start.open_data(config)
 
 
-def _from_model(config: Config, name: str) -> Start:
+def _order_of(saved: SavedCheckpoint) -> dict[str, Any]:
+    """The orders of version 0.1.0 don't say where their datasets were, but the config beside them does."""
+    if "reading" in (order := saved.data_order) or "datasets" not in order:
+        return order
+    data = Config.build(flatten({"data": saved.description["config"]["data"]})).data
+    with contextlib.suppress(UserError, ValueError):  # a glob may match other files by now
+        paths = zip(order["datasets"], parse_paths(data.train_path or data.path or "", "data.path")[0], strict=True)
+        order = order | {"datasets": [each | {"path": path} for each, path in paths]}
+    return order | {"reading": reading_of(data)}
+
+
+def _from_model(config: Config, name: str, workdir: Path | None) -> Start:
     from jaxgpt.run.models import open_model
 
     model = open_model(name)
@@ -117,7 +140,8 @@ def _from_model(config: Config, name: str) -> Start:
         if key not in config.chosen and (theirs := getattr(model.config, key.removeprefix("model."))) != config[key]:
             logger.info("%s was trained with %s=%g. This run has the config's %g.", name, key, theirs, config[key])
     config, tokenizer = vocabulary.from_model(_adopt(config, model.config, name), model, name)
-    return Start(config, tokenizer, weights=model.weights, model_type=model.model_type)
+    parent = describe_parent(model.saved if isinstance(model, CheckpointModel) else name, "init_from", workdir)
+    return Start(config, tokenizer, weights=model.weights, model_type=model.model_type, parent=parent)
 
 
 def _contradicting(config: Config, architecture: dict[str, Any]) -> list[str]:

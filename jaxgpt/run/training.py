@@ -30,6 +30,9 @@ from jaxgpt.optim.optimizer import Optimizer
 from jaxgpt.optim.schedule import Schedule, make_schedule
 from jaxgpt.run import messages, resume
 from jaxgpt.run.callbacks import Callbacks
+from jaxgpt.data.usage import source_usage
+from jaxgpt.run.clock import Clock, choose_schedule
+from jaxgpt.run.history import History
 from jaxgpt.run.loop import TrainingLoop
 from jaxgpt.run.out_of_memory import explaining_out_of_memory
 from jaxgpt.run.signals import StopRequests
@@ -73,8 +76,8 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         config, strategy = choose_strategy(start.config)
         watchdog.progress("preparing the data")
         remaining, data = start.open_data(config)
-        config, schedule = _choose_schedule(config, start, remaining)
-        _warn_of_steps_at_rate_zero(schedule, start, remaining)
+        clock, history = Clock.of(config, start, remaining), History.of(start.checkpoint, remaining, data.order)
+        config, schedule = choose_schedule(config, start, clock, remaining)
         progress = start.progress()
         status.step, status.last_step = progress.step, remaining.last_step
         stopwatch.add(progress.seconds)
@@ -83,15 +86,18 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         tracer = Tracer(config.log.profile_steps, tensorboard_folder(config, workdir), steps)
         run = {
             "schedule": dataclasses.asdict(schedule),
-            "total_samples": remaining.total_samples,
+            "total_samples": remaining.total_samples + clock.recounted,
             "data_order": data.order,
+            "history": history.to_json(),
         }
         processes.require_agreement({**run, "strategy": repr(strategy), "tokenizer": start.tokenizer.fingerprint})
+        run |= {"parent": start.parent} if start.parent else {}
         trainer = Trainer(config, strategy, schedule, start.tokenizer.eod)
         if start.checkpoint:
             require_state(start.checkpoint, trainer.abstract_export(), start.with_optimizer)
         callbacks = Callbacks(config, workdir, stop)
         messages.introduce(config, strategy, trainer, start, remaining, data, workdir)
+        messages.tell_usage(source_usage(data.order, remaining.end_sample, history.skips))
 
         checkpoints, goes_on = None, remaining.stop_step > progress.step
         if workdir is not None:
@@ -99,15 +105,14 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
             processes.from_first(lambda: _prepare(workdir, config, start, facts, goes_on))
             if config.checkpoint.save:
                 description = {"config": config.to_dict(), "name": config.name, "flags": sorted(config.chosen), **run}
-                first, batches = _clock(start, remaining)
-                description["clock"] = {"first_step": first, "batches": batches.to_json()}
+                description |= {"clock": clock.to_json(), "workdir": str(workdir.resolve())}
                 description |= {"model_type": start.model_type} if start.model_type else {}
                 checkpoints = stack.enter_context(
                     CheckpointWriter(workdir, config.checkpoint, start.tokenizer, description)
                 )
         stack.enter_context(explaining_out_of_memory(config, strategy))
         watchdog.progress("loading the state" if start.checkpoint or start.weights else "creating the state")
-        state = _first_state(trainer, start)
+        state = _first_state(trainer, start, clock)
         start = dataclasses.replace(start, weights=None)  # lets the run that they came from prune them
         if goes_on:
             if checkpoints is not None:
@@ -197,46 +202,6 @@ def _check_model(start: Start) -> None:
             check_dependencies(layer, config.data.masks_documents)
 
 
-def _choose_schedule(config: Config, start: Start, remaining: RemainingSteps) -> tuple[Config, Schedule]:
-    if start.checkpoint is not None and start.with_optimizer:
-        return resume.resumed_schedule(config, start.checkpoint, remaining)
-    schedule = make_schedule(config.optimizer, remaining.sizes, remaining.total_samples)
-    if (
-        schedule.decay_style != "constant"
-        and schedule.decay_samples <= schedule.warmup_samples < remaining.total_samples
-    ):
-        logger.warning(
-            "The decay's length counts from the first step, and the warm-up outlasts it, so the rate will fall from "
-            "optimizer.lr to optimizer.min_lr in one step. Lengthen the decay, or shorten the warm-up."
-        )
-    left = remaining.trained_at_end - start.progress().trained_samples
-    if start.checkpoint and schedule.decay_style != "constant" and schedule.decay_samples > left:
-        logger.warning(
-            "The schedule starts afresh, and its decay takes %d samples, of which this run has %d left. To reach "
-            "optimizer.min_lr, set optimizer.decay_iters=%d.",
-            *(schedule.decay_samples, left, len(remaining)),
-        )
-    return config, schedule
-
-
-def _warn_of_steps_at_rate_zero(schedule: Schedule, start: Start, remaining: RemainingSteps) -> None:
-    first, batches = _clock(start, remaining)
-    end = first + batches.steps_in(schedule.decay_samples)
-    if schedule.decay_style != "constant" and not schedule.min_lr and remaining.last_step > end + 1:
-        logger.warning(
-            "The rate is 0 after step %d, so the steps from there to %d won't change the weights. Lengthen the decay "
-            "or raise optimizer.min_lr%s.",
-            *(end, remaining.last_step, ", with checkpoint.scheduler=config" if start.with_optimizer else ""),
-        )
-
-
-def _clock(start: Start, remaining: RemainingSteps) -> tuple[int, BatchSizes]:
-    """What a later start needs to turn lengths in steps into samples, however the batch size has changed."""
-    if start.checkpoint is not None and start.with_optimizer:
-        return resume.clock_batches(start.checkpoint, remaining)
-    return start.progress().step, remaining.sizes
-
-
 def _check_outputs(config: Config) -> None:
     """Those outside the workdir, of which some are first written when the run ends."""
     if config.log.step_profile != "off" and (file := config.log.step_profile_file):
@@ -263,11 +228,13 @@ def _try_saving(checkpoints: CheckpointWriter, trainer: Trainer, state: TrainSta
     checkpoints.rehearse(exported)
 
 
-def _first_state(trainer: Trainer, start: Start) -> TrainState:
+def _first_state(trainer: Trainer, start: Start, clock: Clock) -> TrainState:
     trainer.require_memory()
     if start.checkpoint is not None:
         exported = read_state(start.checkpoint, trainer.abstract_export(), start.with_optimizer)
         start.checkpoint.release()
+        if start.with_optimizer:
+            exported["optimizer"]["counters"]["clock"] = clock.reading(exported["optimizer"]["counters"]["clock"])
         if start.with_optimizer and not resume.loss_scale_carries_over(start.config, start.checkpoint):
             for name in ("loss_scale", "clean_steps", "hysteresis"):
                 del exported["optimizer"]["counters"][name]

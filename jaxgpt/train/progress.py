@@ -1,6 +1,7 @@
 """Where a run stands, and which samples each of its remaining steps reads. Plain arithmetic, with no JAX."""
 
 import bisect
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,30 +37,31 @@ class RemainingSteps(Sequence[tuple[int, int]]):
     """The steps from `start` to the end of the run. An item is (samples trained on before the step, its batch size)."""
 
     def __init__(self, config: Config, start: Progress | None = None) -> None:
-        start = start or Progress()
+        self.start = start = dataclasses.replace(start) if start else Progress()
         self._train = train = config.train
         self._first_step, self._offset = start.step, start.consumed_samples - start.trained_samples
-        self._skips = [
-            (max(first, start.consumed_samples), end)
-            for first, end in _skip_ranges(train.skip_samples)
+        self.skips = [
+            [max(first, start.consumed_samples), end]
+            for first, end in skip_ranges(train.skip_samples)
             if end > start.consumed_samples
         ]
-        self.samples_asked = _samples_asked(config)
-        self.sizes, self._trained = BatchSizes.of(train, start.trained_samples), start.trained_samples
+        self.samples_asked, self._trained = _samples_asked(config, start), start.trained_samples
+        self.sizes = BatchSizes.of(train, config.model.seq_length, start.trained_samples, start.consumed_tokens)
         """Of the steps that remain."""
         by_samples = self.sizes.steps_in(self.samples_asked - self._trained)
         self._steps = max(by_samples if train.iters is None else train.iters - start.step, 0)
         self.last_step = start.step + self._steps
         self.trained_at_end = self._trained + self.sizes.samples_in(self._steps)
+        self.tokens_at_end = start.consumed_tokens + self.sizes.samples_in(self._steps) * config.model.seq_length
         if (reach := self.positions(self.trained_at_end)) > MOST_SAMPLES:
             raise UserError(
                 f"The run would read {reach:.3g} samples, and the limit is {MOST_SAMPLES:.0e}. Lower train.iters, "
-                "train.samples or train.epochs, or the ranges of train.skip_samples."
+                "train.tokens, train.samples or train.epochs, or the ranges of train.skip_samples."
             )
         if self.last_step == 0:
             raise UserError(
                 f"The run's {self.samples_asked} samples don't fill its first batch. "
-                "Raise train.samples or train.epochs, or lower train.global_batch_size."
+                "Raise train.tokens, train.samples or train.epochs, or lower train.global_batch_size."
             )
 
     def __len__(self) -> int:
@@ -76,6 +78,11 @@ class RemainingSteps(Sequence[tuple[int, int]]):
         return self.samples_asked or self.trained_at_end
 
     @property
+    def end_sample(self) -> int:
+        """The position in the sample order after the last step."""
+        return self.positions(self.trained_at_end - 1) + 1
+
+    @property
     def stop_step(self) -> int:
         """The step after which this start ends: the last, or an earlier one that the exit settings name."""
         every = self._train.exit_interval
@@ -84,10 +91,7 @@ class RemainingSteps(Sequence[tuple[int, int]]):
 
     def positions(self, trained: Any) -> Any:
         """Where in the sample order the run's n-th samples lie, once skipped ranges are counted."""
-        positions = trained + self._offset
-        for first, end in self._skips:
-            positions = positions + (positions >= first) * (end - first)
-        return positions
+        return over_skips(trained + self._offset, self.skips)
 
     def split_sizes(self) -> tuple[int, int, int]:
         """How many training, validation and test samples to ask the data for, as Megatron counts them."""
@@ -99,16 +103,18 @@ class RemainingSteps(Sequence[tuple[int, int]]):
             evaluation,
         )
 
-    def evaluation_spans(self, step: int | None = None) -> list[tuple[int, int]]:
-        """The batches of the validation at a step, each time the next ones; without a step, those of the test."""
+    def evaluation_spans(self, step: int | None = None, fixed: int | None = None) -> list[tuple[int, int]]:
+        """The batches of the validation at a step, or else of the test: the first `fixed` samples, or the next ones."""
         batch, count = self._train.global_batch_size, self._train.eval_iters
+        if fixed is not None:
+            return [(first, min(batch, fixed - first)) for first in range(0, fixed, batch)]
         earlier = 0 if step is None else (step - 1) // self._train.eval_interval * count
         return [((earlier + number) * batch, batch) for number in range(count)]
 
     def notes(self) -> list[str]:
         """What the user may not expect."""
-        notes = [f"Stepping over samples {first}-{end}." for first, end in self._skips]
-        if len(self._skips) < len(_skip_ranges(self._train.skip_samples)):
+        notes = [f"Stepping over samples {first}-{end}." for first, end in self.skips]
+        if len(self.skips) < len(skip_ranges(self._train.skip_samples)):
             notes.append("train.skip_samples names samples that the run is already past; those change nothing now.")
         if self.total_samples > self.trained_at_end:
             spare = self.total_samples - self.trained_at_end
@@ -126,19 +132,28 @@ class UnskippedSamples:
         return self._samples.read(self._steps.positions(np.asarray(sample_numbers, np.int64)))
 
 
-def _samples_asked(config: Config) -> int:
+def over_skips(positions: Any, skips: Sequence[Sequence[int]]) -> Any:
+    """Where samples lie in the order, given where they would if nothing were skipped."""
+    for first, end in skips:
+        positions = positions + (positions >= first) * (end - first)
+    return positions
+
+
+def _samples_asked(config: Config, start: Progress) -> int:
     """0 for a run whose length is in steps."""
     train = config.train
+    if train.tokens is not None:
+        return max(start.trained_samples + (train.tokens - start.consumed_tokens) // config.model.seq_length, 0)
     if train.epochs is not None:
         return int(train.epochs * ((training_tokens(config) - 1) // config.model.seq_length))
     if train.iters is None and train.samples is None:
-        raise UserError("The run has no length. Set train.iters, train.samples or train.epochs.")
+        raise UserError("The run has no length. Set train.tokens, train.iters, train.samples or train.epochs.")
     return train.samples or 0
 
 
-def _skip_ranges(text: str | None) -> list[tuple[int, int]]:
+def skip_ranges(text: str | None) -> list[list[int]]:
     """Sorted ranges that don't touch."""
-    ranges: list[tuple[int, int]] = []
+    ranges: list[list[int]] = []
     for part in [] if text is None else text.split(","):
         match = re.fullmatch(r"\s*(\d{1,18})\s*-\s*(\d{1,18})\s*", part)
         if match is None or int(match[1]) >= int(match[2]):
@@ -146,11 +161,11 @@ def _skip_ranges(text: str | None) -> list[tuple[int, int]]:
                 f'train.skip_samples={text!r} must be ranges such as "5120-6144" or "0-512,5120-6144". '
                 "A range's end is excluded, and lies after its start."
             )
-        bisect.insort(ranges, (int(match[1]), int(match[2])))
+        bisect.insort(ranges, [int(match[1]), int(match[2])])
     merged = ranges[:1]
     for first, end in ranges[1:]:
         if first <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+            merged[-1][1] = max(end, merged[-1][1])
         else:
-            merged.append((first, end))
+            merged.append([first, end])
     return merged

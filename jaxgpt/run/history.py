@@ -1,0 +1,84 @@
+"""Which samples each step of a run reads, through every change of batch, skip and phase. Checkpoints carry it."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxgpt.checkpoint.format import SavedCheckpoint
+from jaxgpt.config import Config
+from jaxgpt.config.schema import flatten
+from jaxgpt.data.order import Phase, phases_of
+from jaxgpt.errors import UserError
+from jaxgpt.optim.batch_sizes import BatchSizes
+from jaxgpt.train.progress import Progress, RemainingSteps, over_skips, skip_ranges
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    first_step: int
+    """It is known from the end of this step on: 0, unless version 0.1.0 changed the batch before it."""
+    first_sample: int
+    batches: BatchSizes
+    skips: list[list[int]]
+    phases: list[dict[str, int]]
+    """The `step`, `consumed_tokens` and `seq_length` at which each phase after the first began."""
+
+    @classmethod
+    def of(cls, saved: SavedCheckpoint | None, remaining: RemainingSteps, order: Phase) -> "History":
+        """The steps up to a checkpoint, and those that remain."""
+        past, at = cls._up_to(saved) if saved else cls(0, 0, remaining.sizes, [], []), remaining.start
+        skips = [skip for skip in past.skips if skip[0] < at.consumed_samples] + remaining.skips
+        phases = [phase for phase in past.phases if phase["step"] < at.step]
+        if len(phases_of(order)) > 1 and order["first_sample"] == at.consumed_samples:
+            phases.append({"step": at.step, "consumed_tokens": at.consumed_tokens, "seq_length": order["seq_length"]})
+        batches = past.batches.then(at.step - past.first_step, remaining.sizes)
+        return cls(past.first_step, past.first_sample, batches, skips, phases)
+
+    @classmethod
+    def _up_to(cls, saved: SavedCheckpoint) -> "History":
+        if content := saved.description.get("history"):
+            return cls(**content | {"batches": BatchSizes.from_json(content["batches"])})
+        # Version 0.1.0 kept only the latest settings. They tell the past if they lead to where it stands.
+        train, at = Config.build(flatten({"train": saved.description["config"]["train"]})).train, progress_of(saved)
+        guess = cls(0, 0, BatchSizes.of(train, saved.model.seq_length), skip_ranges(train.skip_samples), [])
+        if guess.batches.samples_in(at.step) == at.trained_samples and guess.end_of(at.step) == at.consumed_samples:
+            return guess
+        return cls(at.step, at.consumed_samples, guess.batches, [], [])
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"batches": self.batches.to_json()}
+
+    def positions(self, step: int) -> np.ndarray:
+        """Of a step's samples, in the order."""
+        if step <= self.first_step:
+            raise UserError(f"The samples of this run are known from step {self.first_step + 1} on, not for {step}.")
+        return self._placed(np.arange(*(self.batches.samples_in(each - self.first_step) for each in (step - 1, step))))
+
+    def end_of(self, step: int) -> int:
+        """A step's `consumed_samples`."""
+        return int(self.positions(step)[-1]) + 1 if step > self.first_step else self.first_sample
+
+    def _placed(self, trained: np.ndarray) -> np.ndarray:
+        return over_skips(trained + self.first_sample, self.skips)
+
+
+def progress_of(saved: SavedCheckpoint) -> Progress:
+    """Version 0.1.0 counted no tokens."""
+    stated = saved.description["progress"]
+    return Progress(**{"consumed_tokens": stated["trained_samples"] * saved.settings["model.seq_length"]} | stated)
+
+
+def describe_parent(source: SavedCheckpoint | str, key: str, workdir: Path | None) -> dict[str, Any] | None:
+    """What a run records of the checkpoint or the model that it began from. `key` is the setting that named it."""
+    if isinstance(source, str):
+        return {"key": key, "workdir": source, "step": None, "consumed_tokens": None}
+    path, at = source.path.absolute(), progress_of(source)
+    run = (path.parents[1] if path.parent.name == "checkpoints" else path).resolve()
+    # A run that goes on from its own archived checkpoint is no child of it.
+    if workdir is None or (key == "resume_from" and source.description.get("workdir") == str(workdir.resolve())):
+        return source.description.get("parent")
+    place = {"workdir": str(run), "relative": os.path.relpath(run, workdir.resolve())}
+    return {"key": key, **place, "step": at.step, "consumed_tokens": at.consumed_tokens}
