@@ -1,8 +1,7 @@
 """Megatron's indexed datasets: tokens back to back in a .bin file, and where each sequence lies in an .idx file."""
 
+import bisect
 import contextlib
-import functools
-import hashlib
 import os
 import shutil
 import struct
@@ -15,6 +14,7 @@ from typing import IO
 
 import numpy as np
 
+from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.mapped import map_bytes, release_pages
 from jaxgpt.errors import UserError
 from jaxgpt.util.paths import expand_home
@@ -24,7 +24,6 @@ _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, document
 _TYPE_CODES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}  # 9 and 10 are fairseq's
 _DTYPES = {code: np.dtype(name) for code, name in _TYPE_CODES.items()}
 _FLOAT_CODES = (6, 7)
-_FULLY_HASHED_BYTES = 32 << 20
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -41,11 +40,12 @@ def as_prefix(path: str | Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in (".bin", ".idx") else path
 
 
-class IndexedDataset:
+class IndexedDataset(Dataset):
     """An open, checked pair of files. Tokens are read with pread, which releases the GIL where a page fault doesn't."""
 
-    def __init__(self, prefix: str | Path) -> None:
+    def __init__(self, prefix: str | Path, name: str | None = None) -> None:
         self.prefix = as_prefix(prefix)
+        self.name = name or str(self.prefix)
         self.bin_path, self.idx_path = Path(f"{self.prefix}.bin"), Path(f"{self.prefix}.idx")
         if not (self.idx_path.is_file() and self.bin_path.is_file()):
             raise UserError(f"There is no dataset {self.prefix}: {self._why_missing()}")
@@ -61,37 +61,20 @@ class IndexedDataset:
         """A document may have no sequence (it was empty) or several (it was split into sentences)."""
         return max(len(self.boundaries) - 1, 0)
 
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, sequence: int) -> np.ndarray:
-        return self.read(np.array([sequence]), np.array([0]), self.lengths[[sequence]])
-
     def read(self, sequences: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """`counts` tokens from `starts` tokens into each of `sequences`, joined."""
         offsets = self.offsets[sequences] + starts.astype(np.int64) * self.dtype.itemsize
         return self._read_bytes(offsets.tolist(), (counts.astype(np.int64) * self.dtype.itemsize).tolist())
 
     def stretch(self, start: int, count: int) -> np.ndarray:
-        """Up to `count` tokens as they lie in the file, whatever their sequences."""
         size = self.dtype.itemsize
         return self._read_bytes([start * size], [min(count, self.tokens - start) * size])
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """A digest of every length and of the tokens: all of a small file's, and 64 stretches of a large one's."""
-        digest = hashlib.sha256(self.dtype.str.encode())
-        digest.update(self.lengths.view(np.uint8).data)
-        if self._bytes <= _FULLY_HASHED_BYTES:
-            digest.update(self.stretch(0, self.tokens).data)
-        else:
-            size = 1 << 14
-            digest.update(self._read_bytes([(self._bytes - size) * i // 63 for i in range(64)], [size] * 64).data)
-        self.release_pages()
-        return digest.hexdigest()[:32]
+    def place(self, sequence: int) -> str:
+        # Some tools write no table of documents. Each sequence is then one.
+        has_table = self.documents and self.boundaries[0] == 0 and self.boundaries[-1] == len(self)
+        return f"{self.name}, document {bisect.bisect(self.boundaries, sequence) if has_table else sequence + 1}"
 
     def release_pages(self) -> None:
-        """For after a pass over `lengths`. A thousand datasets' would add up to gigabytes."""
         release_pages(self._index)
 
     def _why_missing(self) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 from jaxgpt.config import DataConfig
 from jaxgpt.data.builtin import python_passages, write_mock
 from jaxgpt.data.cache import Cache
+from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.document_ends import last_tokens, start_tokens_in
 from jaxgpt.data.documents import Document, DocumentReader, format_of
 from jaxgpt.data.indexed import IndexedDataset, as_prefix
@@ -57,7 +58,7 @@ class Sources:
     def vocab_size(self) -> int:
         return self._vocab_size or self.tokenizer.vocab_size
 
-    def open(self, name: str) -> IndexedDataset:
+    def open(self, name: str) -> Dataset:
         if name not in self._opened:
             if len(self._opened) == _MANY_DATASETS:
                 _allow_more_open_files()
@@ -68,7 +69,8 @@ class Sources:
     def _locate(self, name: str) -> IndexedDataset:
         if name == "builtin:mock":
             settings = self.vocab_size, self.tokenizer.eod if self._uses_eod else None
-            return self.cache.entry("mock", settings, lambda folder: write_mock(folder / "data", *settings), _load)
+            load = functools.partial(_load, name)
+            return self.cache.entry("mock", settings, lambda folder: write_mock(folder / "data", *settings), load)
         if name == "builtin:python":
             passages = python_passages()
             digest = hashlib.sha256("\0".join(passages).encode()).hexdigest()
@@ -110,7 +112,7 @@ class Sources:
 
         definition = hashlib.sha256(b"".join(tokenizer.files().values())).hexdigest()
         settings = [key, tokenizer.vocabulary_fingerprint, definition, tokenizer.eod, *start]
-        return self.cache.entry("tokens", settings, build, _load)
+        return self.cache.entry("tokens", settings, build, functools.partial(_load, name))
 
     def _check(self, name: str, dataset: IndexedDataset) -> None:
         """Catch a wrong tokenizer now. Every sample is checked again as it is read."""
@@ -242,5 +244,5 @@ def _stretches(line: str, total: int) -> Iterator[str]:
     yield line[start:]
 
 
-def _load(folder: Path) -> IndexedDataset:
-    return IndexedDataset(folder / "data")
+def _load(name: str, folder: Path) -> IndexedDataset:
+    return IndexedDataset(folder / "data", name)
