@@ -10,5 +10,6 @@ def get_config() -> ConfigDict:
     config.model.update(position_embedding_type="rope", normalization="rmsnorm", qk_norm="head", activation="swiglu")
     config.model.update(bias=False, tie_embeddings=False)
     config.model.update(embedding_init_std=0.1, zero_init_output=True, zero_init_head=True)
+    config.train.eval_data = "fixed"
     config.optimizer.update(name="muon", lr=3e-3)
     return config

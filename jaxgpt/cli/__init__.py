@@ -14,6 +14,8 @@ from jaxgpt.version import __version__
 
 COMMANDS = {
     "train": "Train a model, or resume its run.",
+    "branch": "Begin a run from another's checkpoint: a cool-down, a longer context, or a rollback.",
+    "inspect": "Show a step's samples, with their documents and losses.",
     "megatron": "Train from Megatron, DeepSpeed, Domino, Galvatron or OneFlow flags.",
     "preprocess": "Tokenize text into Megatron's .bin and .idx files.",
     "data": "Inspect or merge datasets, or print the samples that training sees.",

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,8 @@ from jaxgpt.util.paths import expand_home, local_path
 from jaxgpt.util.terminal import show, show_text
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from jaxgpt.data.run_data import RunData
     from jaxgpt.data.samples import Samples
 
@@ -37,8 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     samples.add_argument("--split", default="train", choices=("train", "valid", "test"))
     samples.add_argument("--name", help="which validation set, if data.valid_path has several")
-    samples.add_argument("--start", type=int, default=0, help="the first sample's number (default: 0)")
-    samples.add_argument("--count", type=int, default=1, help="how many samples (default: 1)")
+    samples.add_argument("--step", type=int, help="the samples of this training step")
+    samples.add_argument("--start", type=int, help="the first sample's number (default: 0)")
+    samples.add_argument("--count", type=int, help="how many samples (default: 1)")
     samples.add_argument("--decode", action="store_true", help="print text in place of ids")
 
 
@@ -82,31 +86,39 @@ def _datasets_named(words: list[str]) -> list[str]:
 
 
 def _print_samples(args: argparse.Namespace) -> None:
-    if args.workdir and not (args.workdir / "config.json").is_file():
-        raise UserError(f"{args.workdir} is not a run's workdir: it has no config.json. Check the path.")
+    if args.step is not None and (args.split != "train" or (args.start, args.count) != (None, None)):
+        raise UserError("--step names training samples by itself. Leave out --split, --start and --count.")
 
-    import numpy as np
+    from jaxgpt.data.marks import ids_of
+    from jaxgpt.run.inspection import RunSamples
+    from jaxgpt.run.settings import config_of_workdir
 
-    from jaxgpt.run.settings import config_for
-    from jaxgpt.run.start import open_run_data
-
-    if args.workdir:
-        config = config_for(args.workdir, args.config or args.workdir / "config.json", args.config_flags)
-    else:
-        config = config_from(args)
-    data = open_run_data(config, args.workdir)
-    samples, stop = _chosen_split(data, args.split, args.name), args.start + args.count
-    if not samples.first <= args.start <= stop <= len(samples):
-        raise UserError(
-            f"--start={args.start} and --count={args.count} reach outside the {args.split} split, which has samples "
-            f"{samples.first} to {len(samples) - 1} in this run. Ask for others, or for a longer run."
-        )
-    for start in range(args.start, stop, _SAMPLES_AT_ONCE):
-        for number, ids in enumerate(samples.read(np.arange(start, min(start + _SAMPLES_AT_ONCE, stop))), start):
+    config = config_of_workdir(args.workdir, args.config, args.config_flags) if args.workdir else config_from(args)
+    run = RunSamples(config, args.workdir)
+    for samples, numbers in _asked(run.data, args) if args.step is None else [run.of_step(args.step)]:
+        for number, ids in zip(numbers, ids_of(samples.read(numbers)), strict=True):
             if args.decode:
-                show_text(f"--- sample {number} ---\n{data.tokenizer.decode(ids)}")
+                show_text(f"--- sample {number} ---\n{run.data.tokenizer.decode(ids)}")
             else:
                 print(json.dumps(ids.tolist()))
+
+
+def _asked(data: "RunData", args: argparse.Namespace) -> Iterator[tuple["Samples", "np.ndarray"]]:
+    """A few at a time, each lot within one phase."""
+    import numpy as np
+
+    samples, start, count = _chosen_split(data, args.split, args.name), args.start or 0, args.count
+    stop = start + (1 if count is None else count)
+    if not 0 <= start <= stop <= len(samples):
+        raise UserError(
+            f"--start={start} and --count={stop - start} reach outside the {args.split} split, which has samples "
+            f"0 to {len(samples) - 1} in this run. Ask for others, or for a longer run."
+        )
+    while start < stop:
+        samples = data.holding(start) if args.split == "train" else samples
+        numbers = np.arange(start, min(start + _SAMPLES_AT_ONCE, stop, len(samples)))
+        yield samples, numbers
+        start += len(numbers)
 
 
 def _chosen_split(data: "RunData", split: str, name: str | None) -> "Samples":

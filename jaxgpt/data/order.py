@@ -121,7 +121,7 @@ def resume_order(wanted: Phase, pinned: Phase, consumed: int, allow_new: bool) -
     closed = {field: value for field, value in pinned.items() if field not in ("format", "earlier", "evaluation")}
     earlier = [*pinned.get("earlier", []), *[closed] * (consumed > pinned["first_sample"])]
     planned = wanted["planned"] | {"train": max(wanted["planned"]["train"] - consumed, 0)}
-    phase = wanted | {"format": ORDER_FORMAT, "first_sample": consumed, "planned": planned, "earlier": earlier}
+    phase: Phase = wanted | {"format": ORDER_FORMAT, "first_sample": consumed, "planned": planned, "earlier": earlier}
     places, fresh = _places_reached(earlier, consumed), Place(shuffle=len(earlier) + 1)
     taken = [places.get(key, fresh) for key in _keys(phase)]
     _warn_of_lost_places(earlier, [each for each, at in zip(phase["datasets"], taken, strict=True) if at is fresh])
@@ -130,7 +130,7 @@ def resume_order(wanted: Phase, pinned: Phase, consumed: int, allow_new: bool) -
 
 
 def _places_reached(phases: list[Phase], consumed: int) -> dict[tuple[Any, ...], Place]:
-    places = {}
+    places: dict[tuple[Any, ...], Place] = {}
     for phase, end in zip(phases, [*(later["first_sample"] for later in phases[1:]), consumed], strict=False):
         if has_counts(phase):
             for key, place, count in zip(_keys(phase), places_of(phase), counts_at(phase, end).tolist(), strict=True):
@@ -147,7 +147,9 @@ def _warn_of_lost_places(earlier: list[Phase], unplaced: list[dict[str, Any]]) -
             "so they repeat as much as chance does: %s.",
             _listed(names, ", "),
         )
-    if names := [each["name"] for each in unplaced if each["path"] in paths and each["fingerprint"] not in fingerprints]:
+    if names := [
+        each["name"] for each in unplaced if each["path"] in paths and each["fingerprint"] not in fingerprints
+    ]:
         logger.warning(
             "These hold other tokens than they did, so they count as new and may repeat what was seen: %s. To add "
             "data and repeat none, give it as a source of its own.",

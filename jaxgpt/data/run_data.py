@@ -9,9 +9,18 @@ from pathlib import PurePath
 from typing import Any
 
 from jaxgpt.config import SETTINGS, Config, DataConfig
-from jaxgpt.data.indexed import IndexedDataset, as_prefix
+from jaxgpt.data.indexed import Dataset, as_prefix
 from jaxgpt.data.limits import check_datasets
-from jaxgpt.data.order import Phase, check_order, describe_order, first_change, has_counts, phases_of, resume_order, with_found
+from jaxgpt.data.order import (
+    Phase,
+    check_order,
+    describe_order,
+    first_change,
+    has_counts,
+    phases_of,
+    resume_order,
+    with_found,
+)
 from jaxgpt.data.paths import parse_paths, parse_split
 from jaxgpt.data.sample_index import DatasetSplit
 from jaxgpt.data.samples import Samples
@@ -104,7 +113,9 @@ class RunData:
         phase = phases[number - 1]
         if phase["first_sample"] not in self._by_phase:
             parts, end, sources = self._reopen(phase, "train")[0], phases[number]["first_sample"], self._sources
-            self._by_phase[phase["first_sample"]] = Samples(parts, phase, "train", end, sources.vocab_size, sources.cache)
+            self._by_phase[phase["first_sample"]] = Samples(
+                parts, phase, "train", end, sources.vocab_size, sources.cache
+            )
         return self._by_phase[phase["first_sample"]]
 
     def _reopen(self, phase: Phase, split: str) -> _Selection:
@@ -116,7 +127,9 @@ class RunData:
             parts = _parts(names, sources, "train", phase["reading"]["split"])
         except UserError as error:
             raise UserError(f"The phase from sample {phase['first_sample']} needs its data back. {error}") from error
-        if change := first_change(phase, describe_order(parts, phase["weights"], phase["seed"], phase["seq_length"], {})):
+        if change := first_change(
+            phase, describe_order(parts, phase["weights"], phase["seed"], phase["seq_length"], {})
+        ):
             raise UserError(f"The phase from sample {phase['first_sample']} needs its data as it was: {change}.")
         return _parts(names, sources, split, phase["reading"]["split"]), phase["weights"]
 
@@ -164,13 +177,17 @@ def training_tokens(config: Config) -> int:
 def _select(data: DataConfig, sources: Sources, split: str) -> _Selection:
     """There are no datasets if the split has no path and no share."""
     key = f"data.{split}_path" if (own_path := getattr(data, f"{split}_path")) else "data.path"
-    if not own_path and not data.path:
+    if not (path := own_path or data.path):
         if split == "train":
-            raise UserError("There is no data to train on. Set data.path to a dataset's prefix, a file, or builtin:mock.")
+            raise UserError(
+                "There is no data to train on. Set data.path to a dataset's prefix, a file, or builtin:mock."
+            )
         return [], None
-    names, weights = parse_paths(own_path or data.path, key)
+    names, weights = parse_paths(path, key)
     check_datasets(len(names), key)
-    return _parts(names, sources, split, None if own_path else data.split), None if own_path and not names[1:] else weights
+    return _parts(names, sources, split, None if own_path else data.split), None if own_path and not names[
+        1:
+    ] else weights
 
 
 def _parts(names: list[str], sources: Sources, split: str, shares: str | None) -> list[DatasetSplit]:
@@ -202,7 +219,7 @@ def _parts(names: list[str], sources: Sources, split: str, shares: str | None) -
     return parts
 
 
-def _open(sources: Sources, name: str, among: int) -> IndexedDataset:
+def _open(sources: Sources, name: str, among: int) -> Dataset:
     keep_alive()
     try:
         return sources.open(name)
@@ -234,7 +251,7 @@ def _warn_of_repeats(parts: list[DatasetSplit], key: str) -> None:
         )
 
 
-def _digest_of_ids(dataset: IndexedDataset) -> str:
+def _digest_of_ids(dataset: Dataset) -> str:
     """Like a fingerprint, but the same whatever type the tokens are stored in."""
     digest = hashlib.sha256(dataset.lengths.view("u1").data)
     dataset.release_pages()

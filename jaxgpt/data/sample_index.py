@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxgpt.data.cache import Cache
-from jaxgpt.data.indexed import IndexedDataset
+from jaxgpt.data.indexed import Dataset
 from jaxgpt.data.limits import check_index
 from jaxgpt.util.progress import keep_alive
 
@@ -29,7 +29,7 @@ class DatasetSplit:
     """The run of a dataset's sequences that belongs to one split."""
 
     name: str
-    dataset: IndexedDataset
+    dataset: Dataset
     start: int
     stop: int
 
@@ -45,7 +45,7 @@ class DatasetSplit:
 
 @dataclasses.dataclass(frozen=True)
 class SampleIndex:
-    dataset: IndexedDataset
+    dataset: Dataset
     seq_length: int
     documents: np.ndarray
     ends: np.ndarray

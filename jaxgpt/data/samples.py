@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from jaxgpt.data.blend import most_taken
 from jaxgpt.data.blend_index import BlendIndex
 from jaxgpt.data.cache import Cache
 from jaxgpt.data.limits import check_samples
-from jaxgpt.data.marks import ids_of
+from jaxgpt.data.marks import UNSCORED, ids_of
 from jaxgpt.data.order import Phase, places_of, shares_of
 from jaxgpt.data.sample_index import DatasetSplit, SampleIndex
 from jaxgpt.data.source_order import shuffles_for
@@ -20,15 +20,6 @@ _INDEXED_AT_ONCE = 32  # datasets
 
 _Key = tuple[int, int]
 """A dataset, and one of its shuffles."""
-
-
-class Origin(NamedTuple):
-    """Where a sample's tokens come from."""
-
-    part: DatasetSplit
-    sequences: list[int]
-    counts: list[int]
-    """The tokens that each of `sequences` gives."""
 
 
 class Samples:
@@ -84,10 +75,14 @@ class Samples:
             batch[rows] = tokens
         return batch
 
-    def origin(self, sample_number: int) -> Origin:
+    def origin(self, sample_number: int) -> tuple[str, list[tuple[int, str]]]:
+        """Its source; and for each document in it, where that begins in the sample and where it is from."""
         ((key, (_, samples)),) = self._locate(np.array([sample_number])).items()
-        sequences, _, counts = self._indexes[key].pieces(samples)
-        return Origin(self.parts[key[0]], sequences.tolist(), counts.tolist())
+        part, (sequences, _, counts) = self.parts[key[0]], self._indexes[key].pieces(samples)
+        if part.is_packed:
+            return part.name, part.dataset.places(int(sequences[0]))
+        starts = (np.cumsum(counts) - counts).tolist()
+        return part.name, list(zip(starts, map(part.dataset.place, sequences.tolist()), strict=True))
 
     def _locate(self, numbers: np.ndarray) -> dict[_Key, tuple[np.ndarray, np.ndarray]]:
         """For each index, which is then open: the rows that it holds, and their samples there."""
@@ -114,6 +109,12 @@ class Samples:
             for choice, link in keys:
                 if (choice, link) not in self._indexes:
                     self._indexes[choice, link] = self._shuffles[choice][link][0].index(self._cache)
+
+
+def scored(rows: Any, masked_eod: int | None) -> Any:
+    """Whether a loss falls on each token but the first. In plain text none does after `masked_eod`."""
+    is_chat = rows[:, :1] < 0
+    return (rows[:, 1:] & UNSCORED == 0) & (is_chat | (rows[:, :-1] != (-1 if masked_eod is None else masked_eod)))
 
 
 def check_ids(tokens: np.ndarray, vocab_size: int, dataset: str) -> None:

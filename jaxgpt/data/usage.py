@@ -28,7 +28,9 @@ def source_usage(order: Phase, consumed: int, skipped: Sequence[Sequence[int]] =
         if not has_counts(phase):
             continue
         first, end = phase["first_sample"], min(end, consumed)
-        counts = _counts(phase, first, end) - sum(_counts(phase, max(low, first), min(high, end)) for low, high in skipped)
+        counts = _counts(phase, first, end) - sum(
+            _counts(phase, max(low, first), min(high, end)) for low, high in skipped
+        )
         for source, count in zip(phase["datasets"], counts.tolist(), strict=True):
             if "tokens" in source:
                 sources[key := source["fingerprint"]] = source

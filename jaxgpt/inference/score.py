@@ -18,7 +18,6 @@ from jax import lax
 from jaxgpt.cluster.host_memory import spare_memory_bytes
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network, padded_length
-from jaxgpt.model.context import positions_in_documents
 from jaxgpt.model.loss import cross_entropy
 from jaxgpt.parallel import sbp
 from jaxgpt.util.trees import Tree
@@ -114,7 +113,7 @@ def score(
     for length, numbers in sorted(groups.items(), reverse=True):  # the longest first: it may not fit in memory
         lengths = {number: len(requests[number].tokens) - 1 for number in numbers}
         rows = _pack(lengths, length) if network.per_token else [[number] for number in numbers]
-        most = max((batch_tokens or (2048 if network.platform == "cpu" else 16384)) // length, 1)
+        most = _most_rows(network, batch_tokens, length)
         size = padded_length(-(-len(rows) // network.replicas), 1, most) * network.replicas
         is_sparse = sum(requests[number].targets for number in numbers) * 8 < len(rows) * length
         chunk = min(32 if is_sparse else 512, size // network.replicas * length)
@@ -123,6 +122,27 @@ def score(
             results |= found
             advance(len(found))
     return [results[number] for number in range(len(requests))]
+
+
+def token_losses(
+    network: Network, rows: np.ndarray, documents: jax.Array | None, positions: jax.Array, batch_tokens: int | None
+) -> np.ndarray:
+    """Of every token but the first in training's rows, finite or not."""
+    check_batch_tokens(batch_tokens)
+    network.check_ids(rows)
+    count, length = len(rows), rows.shape[1] - 1
+    if length > network.context:
+        raise UserError(f"These samples have {length} tokens, and the model's context is {network.context}.")
+    size = min(-(-count // network.replicas), _most_rows(network, batch_tokens, length)) * network.replicas
+    columns = rows[:, :-1], np.int32(0) if documents is None else documents, positions, rows[:, 1:]
+    arrays = [np.pad(np.broadcast_to(each, (count, length)), [(0, -count % size), (0, 0)]) for each in columns]
+    how = {"outputs": network.by_rows, "chunk": min(512, length), "packed": documents is not None}
+    batches = ([each[first : first + size] for each in arrays] for first in range(0, count, size))
+    return np.concatenate([network.run(_score, *batch, **how)[0] for batch in batches])[:count]
+
+
+def _most_rows(network: Network, batch_tokens: int | None, length: int) -> int:
+    return max((batch_tokens or (2048 if network.platform == "cpu" else 16384)) // length, 1)
 
 
 def _pack(lengths: dict[int, int], room: int) -> list[list[int]]:
@@ -153,7 +173,9 @@ def _score_rows(
             tokens[row, start:end], labels[places[number]], starts[row, start] = text[:-1], text[-targets:], True
     documents = np.maximum(starts.cumsum(axis=1, dtype=np.int32) - 1, 0)
     is_packed = shape[1] <= SHORTEST_ROW  # longer rows hold one text, and attention is faster with no mask
-    found = network.run(_score, tokens, documents, labels, outputs=network.by_rows, chunk=chunk, packed=is_packed)
+    columns = np.arange(shape[1], dtype=np.int32)
+    arrays = tokens, documents, columns - np.maximum.accumulate(starts * columns, axis=1), labels
+    found = network.run(_score, *arrays, outputs=network.by_rows, chunk=chunk, packed=is_packed)
     losses, is_greedy = jax.device_get(found)
     if not np.isfinite(losses).all():
         raise network.not_finite()
@@ -166,12 +188,13 @@ def _score(
     _: None,
     tokens: jax.Array,
     documents: jax.Array,
+    positions: jax.Array,
     labels: jax.Array,
     chunk: int,
     packed: bool,
 ) -> tuple[jax.Array, jax.Array]:
     config, axes = network.config, network.layout.tensor
-    context = network.make_context(positions_in_documents(documents), documents=documents if packed else None)
+    context = network.make_context(positions, documents=documents if packed else None)
     x, labels = network.gpt(weights, tokens, context)[0].reshape(tokens.size, -1), labels.ravel()
     (places,) = jnp.nonzero(labels != _UNSCORED, size=labels.size + chunk, fill_value=labels.size)
 

@@ -1,4 +1,4 @@
-"""The size of each step's batch, which a ramp-up or a schedule may change, and so the conversion between steps and samples."""
+"""The size of each step's batch, which may change in a run, and so the conversion between steps and samples."""
 
 import bisect
 import decimal
@@ -26,7 +26,8 @@ class BatchSizes:
 
     def __init__(self, last: int, earlier: Iterable[tuple[int, int]] = ()) -> None:
         """`earlier` has each size before the `last`, with the count of samples at which it gives way to the next."""
-        self._stretches, steps, samples = [], 0, 0
+        self._stretches: list[_Stretch] = []
+        steps = samples = 0
         for size, until in earlier:
             if (count := -(-(until - samples) // size)) > 0:
                 self._stretches.append(_Stretch(steps, samples, size))
@@ -61,7 +62,9 @@ class BatchSizes:
 
     def scaled(self, ratio: float) -> "BatchSizes":
         """Counted in samples of another length, of which a batch need not hold a whole number."""
-        return BatchSizes.from_json([[steps, samples * ratio, size * ratio] for steps, samples, size in self._stretches])
+        return BatchSizes.from_json(
+            [[steps, samples * ratio, size * ratio] for steps, samples, size in self._stretches]
+        )
 
     def then(self, steps: int, later: "BatchSizes") -> "BatchSizes":
         """These sizes for this many steps, and the others from there on."""
@@ -78,8 +81,8 @@ class BatchSizes:
 
     def steps_in(self, samples: int) -> int:
         """Those that are full."""
-        stretch = self._stretches[max(bisect.bisect_right(self._stretches, samples, key=lambda s: s.samples) - 1, 0)]
-        return stretch.steps + int((samples - stretch.samples) // stretch.size)
+        stretch = self._stretches[max(bisect.bisect(self._stretches, samples, key=lambda s: round(s.samples)) - 1, 0)]
+        return stretch.steps + int((samples - round(stretch.samples)) // stretch.size)
 
 
 def parse_schedule(text: str, name: str) -> list[tuple[int, int]]:

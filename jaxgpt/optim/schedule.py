@@ -38,6 +38,8 @@ class Schedule:
 
     def scaled(self, ratio: float) -> "Schedule":
         """Counted in samples of another length."""
+        if ratio == 1:
+            return self
         return replace(
             self,
             warmup_samples=self.warmup_samples * ratio,

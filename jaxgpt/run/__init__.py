@@ -14,11 +14,13 @@ def run_job(
     workdir: Path | None,
     check_loss: bool = False,
     for_devices: Callable[[int], Config] | None = None,
+    move: str | None = None,
 ) -> int:
     """Train in `workdir`, or go on from its newest checkpoint. Without a workdir, nothing is written.
 
     With `check_loss`, compare the layout with one device instead. `for_devices` gives the final config, for callers
-    whose batch size depends on the number of devices. Gives the exit status.
+    that need the devices to work it out. `move` is the `jaxgpt branch` that a new run is recorded as coming from.
+    Gives the exit status.
     """
     stop = StopRequests(config.train.exit_after_minutes)
     with nullcontext() if check_loss else stop:  # a check has nothing to save, so signals end it at once
@@ -39,4 +41,4 @@ def run_job(
                 if check_loss:
                     compare_with_one_device(config)
                     return 0
-                return train(config, workdir and expand_home(workdir), stop, watchdog)
+                return train(config, workdir and expand_home(workdir), stop, watchdog, move)

@@ -127,12 +127,16 @@ def _resumed(
             logger.info("The config's schedule replaces the checkpoint's: %s.", ", ".join(moved))
         return config, schedule
     if changed and winner == "checkpoint":
-        logger.warning("The checkpoint's schedule wins, so these are ignored: %s.", resume.listing(config, saved, changed))
-        config = config.override({key: saved.settings[key] for key in resume.keys_that_are("schedule") if key in saved.settings})
+        logger.warning(
+            "The checkpoint's schedule wins, so these are ignored: %s.", resume.listing(config, saved, changed)
+        )
+        config = config.override(
+            {key: saved.settings[key] for key in resume.keys_that_are("schedule") if key in saved.settings}
+        )
     elif changed and schedule != kept:
         raise UserError(
-            f"The scheduler settings differ from those of {saved.path}: {resume.listing(config, saved, changed)}. Say which "
-            "side wins, with --config.checkpoint.scheduler=config or --config.checkpoint.scheduler=checkpoint "
+            f"The scheduler settings differ from those of {saved.path}: {resume.listing(config, saved, changed)}. Say "
+            "which side wins, with --config.checkpoint.scheduler=config or --config.checkpoint.scheduler=checkpoint "
             "(in Megatron's flags, --override-lr-scheduler or --use-checkpoint-lr-scheduler)."
         )
     resized = resume.changed(config, saved, ["train.global_batch_size"])

@@ -14,7 +14,7 @@ from jaxgpt.cluster.watchdog import Watchdog
 from jaxgpt.config import Config
 from jaxgpt.data import marks
 from jaxgpt.data.run_data import RunData
-from jaxgpt.data.samples import Samples
+from jaxgpt.data.samples import Samples, scored
 from jaxgpt.data.token_bytes import token_bytes
 from jaxgpt.run.prefetch import evaluation_batches
 from jaxgpt.train.progress import RemainingSteps
@@ -62,7 +62,7 @@ class Evaluator:
         """Of the scored tokens in this process's share of a batch. NaN if they are not the tokenizer's."""
         rank, count = processes.share()
         rows, table = samples.read(np.arange(first + rank, first + size, count)), self._token_bytes
-        is_scored = marks.scored(rows, self.data.tokenizer.eod if self.config.data.eod_mask_loss else None)
+        is_scored = scored(rows, self.data.tokenizer.eod if self.config.data.eod_mask_loss else None)
         targets = marks.ids_of(rows[:, 1:])[is_scored]
         return math.nan if table is None or targets.max(initial=0) >= len(table) else float(table[targets].sum())
 

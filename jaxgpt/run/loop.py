@@ -6,7 +6,6 @@ only where it needs the state itself: to save, to evaluate, or to stop.
 
 import dataclasses
 import logging
-import math
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
@@ -19,7 +18,6 @@ from jaxgpt.cluster import processes
 from jaxgpt.cluster.watchdog import Watchdog
 from jaxgpt.config import Config
 from jaxgpt.data.run_data import RunData
-from jaxgpt.data.samples import Samples
 from jaxgpt.errors import UserError
 from jaxgpt.run.callbacks import Callbacks
 from jaxgpt.run.divergence import Divergence
@@ -73,7 +71,7 @@ class TrainingLoop:
 
     def run(self, state: TrainState) -> TrainState:
         """Train to the last step, or until something asks for a stop. The last step is saved."""
-        if self.progress.step == 0 and self.config.checkpoint.save_initial:
+        if self.config.checkpoint.save_initial and self.checkpoints and self.checkpoints.newest_step is None:
             self._save(state)
         self._evaluate_if_due(state)  # an earlier start may have ended between this step's save and its evaluation
         with closing(self.tracer):

@@ -109,7 +109,9 @@ def tell_usage(sources: list[Usage]) -> None:
         logger.info("Of %d sources, these are the most repeated.", len(sources))
         sources = sorted(sources, key=lambda source: -source.epochs)
     for source in sources[:_LISTED_SOURCES]:
-        logger.info(f"Data: {source.tokens:,} tokens of {source.name}, {source.epochs:.3g} epochs of its {source.size:,}.")
+        logger.info(
+            f"Data: {source.tokens:,} tokens of {source.name}, {source.epochs:.3g} epochs of its {source.size:,}."
+        )
     if repeated := [source for source in sources if source.epochs > MANY_EPOCHS and source.name != "builtin:mock"]:
         most = max(repeated, key=lambda source: source.epochs)
         logger.warning(
@@ -155,7 +157,10 @@ def conclude(loop: TrainingLoop, first_step: int, workdir: Path | None, early: s
     if loop.stop.reason(step):
         logger.info("Stopped at step %d: %s.%s", step, early, saved)
     elif step == first_step == loop.remaining.last_step:
-        logger.info("The run has already reached its end, at step %d. To go on, make it longer (train.iters or train.tokens).", step)
+        logger.info(
+            "The run has already reached its end, at step %d. To go on, make it longer (train.iters or train.tokens).",
+            step,
+        )
     elif step == first_step:
         logger.info("The run is already at step %d. To go on, raise or unset train.exit_at_iter.", step)
     elif early:

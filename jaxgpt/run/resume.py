@@ -1,6 +1,5 @@
 """What may change when a run goes on from a checkpoint, and what may not."""
 
-import dataclasses
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -8,13 +7,9 @@ from typing import Any
 from jaxgpt.checkpoint.format import SavedCheckpoint
 from jaxgpt.config import SETTINGS, Config, ModelConfig
 from jaxgpt.config.model import ROTARY_STRETCH
-from jaxgpt.config.schema import flatten
 from jaxgpt.errors import UserError
 from jaxgpt.model.gpt import Gpt
-from jaxgpt.optim.batch_sizes import BatchSizes
 from jaxgpt.optim.groups import assign_groups
-from jaxgpt.optim.schedule import Schedule, make_schedule
-from jaxgpt.train.progress import RemainingSteps
 
 logger = logging.getLogger(__name__)
 

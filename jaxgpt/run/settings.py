@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxgpt.checkpoint.format import DamagedCheckpoint, SavedCheckpoint, checkpoint_folders, is_workdir
 from jaxgpt.config import SETTINGS, Config, load_config
-from jaxgpt.config.load import load_run_config, preset_names
+from jaxgpt.config.load import WORKDIR_FORMAT, load_run_config, preset_names
 from jaxgpt.config.schema import flatten, merge
 from jaxgpt.errors import UserError
 from jaxgpt.util.json_files import naming, read_json_object
@@ -21,8 +21,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # Each lets one start depart from the checkpoint. Kept, it would hide the next mistake, or reset Adam again.
-_DEPARTURES = ("checkpoint.scheduler", "checkpoint.resume_from", "checkpoint.load_optimizer", "data.allow_new_order", "checkpoint.allow_new_rope")
+_DEPARTURES = (
+    "checkpoint.scheduler",
+    "checkpoint.resume_from",
+    "checkpoint.load_optimizer",
+    "data.allow_new_order",
+    "checkpoint.allow_new_rope",
+)
 _ONE_START = (*_DEPARTURES, "train.exit_at_iter")
+_PARENTS_OUTPUTS = ("log.tensorboard_dir", "log.step_profile_file", "log.profile_steps")
 
 
 def run_named_by(source: "str | Path | ConfigDict") -> Path | None:
@@ -45,7 +52,7 @@ def config_for(workdir: Path, source: "str | Path | ConfigDict", flags: Mapping[
     if (run := run_named_by(source)) is None:
         config = load_config(source, flags)  # a copy of a run's config.json is the user's own file
         return dataclasses.replace(config, chosen=config.chosen.union(_carried(config)))
-    content, file = _latest_start(run)
+    content, file = latest_start(run)
     if file != run / "config.json":
         logger.warning("%s is missing or torn, so its copy in the checkpoint %s is used.", run / "config.json", file)
     with naming(f"In the config file {file}"):
@@ -63,11 +70,32 @@ def config_for(workdir: Path, source: "str | Path | ConfigDict", flags: Mapping[
     return load_run_config(content, merge(again, flags))
 
 
+def config_of_workdir(workdir: Path, source: str | None = None, flags: Mapping[str, Any] | None = None) -> Config:
+    """For a command that only looks at a run."""
+    if not (workdir / "config.json").is_file():
+        raise UserError(f"{workdir} is not a run's workdir: it has no config.json. Check the path.")
+    return config_for(workdir, source or workdir / "config.json", flags or {})
+
+
+def settings_of(saved: SavedCheckpoint) -> Config:
+    """Those of the start that saved it."""
+    with naming(f"In the checkpoint {saved.path}"):
+        return load_run_config(_as_config_file(saved))
+
+
+def branch_config(parent: Config, saved: SavedCheckpoint, flags: Mapping[str, Any]) -> Config:
+    """Of a run that goes on from another's checkpoint. It saves at once, so that it needs its parent no longer."""
+    fresh = {key: SETTINGS[key].default for key in (*_ONE_START, *_PARENTS_OUTPUTS)}
+    own = {"checkpoint.resume_from": str(saved.path.absolute()), "checkpoint.save_initial": True}
+    content = {"format": WORKDIR_FORMAT, "name": parent.name, **parent.override(fresh).to_dict()}
+    return load_run_config(content, merge(own, flags))
+
+
 def drop_spent_keys(config: Config, workdir: Path, saved: SavedCheckpoint) -> Config:
     """An earlier start's one-start keys hold until the checkpoint that the run goes on from shows their effect."""
     if not (carried := _carried(config)):
         return config
-    latest = _latest_start(workdir)[0]
+    latest = latest_start(workdir)[0]
     settings, run = flatten(latest), latest.get("run", {})
     is_recorded = all(settings.get(key) == saved.settings.get(key) for key in _DEPARTURES) and all(
         run.get(part) == saved.description[part] for part in ("schedule", "data_order")
@@ -84,7 +112,7 @@ def _without(config: Config, keys: list[str]) -> Config:
     return config.override({key: SETTINGS[key].default for key in keys})
 
 
-def _latest_start(workdir: Path) -> tuple[dict[str, Any], Path]:
+def latest_start(workdir: Path) -> tuple[dict[str, Any], Path]:
     """The content of config.json, or of the newest checkpoint's copy if that can't be read, and where it is from."""
     file = workdir / "config.json"
     try:
@@ -92,6 +120,9 @@ def _latest_start(workdir: Path) -> tuple[dict[str, Any], Path]:
     except UserError:
         for folder in checkpoint_folders(workdir):
             with suppress(DamagedCheckpoint):
-                copy = SavedCheckpoint(folder).description
-                return {"name": workdir.name, **copy, **copy["config"], "run": copy}, folder
+                return {"name": workdir.name, **_as_config_file(SavedCheckpoint(folder))}, folder
         raise
+
+
+def _as_config_file(saved: SavedCheckpoint) -> dict[str, Any]:
+    return {**saved.description, **saved.description["config"], "run": saved.description}

@@ -17,8 +17,8 @@ from jaxgpt.config import SETTINGS, Config, ModelConfig
 from jaxgpt.config.model import ROTARY_DETAILS
 from jaxgpt.config.schema import flatten
 from jaxgpt.data.hub import commit_of
-from jaxgpt.data.run_data import RunData, reading_of
 from jaxgpt.data.paths import parse_paths
+from jaxgpt.data.run_data import RunData, reading_of
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.run import resume, vocabulary
@@ -80,7 +80,9 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
             "For a Hugging Face model, use checkpoint.init_from."
         )
     if not folders:
-        return _from_model(config, asked.init_from, workdir) if asked.init_from else Start(*vocabulary.from_config(config))
+        return (
+            _from_model(config, asked.init_from, workdir) if asked.init_from else Start(*vocabulary.from_config(config))
+        )
 
     saved, damaged = newest_whole(folders) if verify else (SavedCheckpoint(folders[0]), [])
     if workdir is not None:
@@ -140,7 +142,7 @@ def _from_model(config: Config, name: str, workdir: Path | None) -> Start:
         if key not in config.chosen and (theirs := getattr(model.config, key.removeprefix("model."))) != config[key]:
             logger.info("%s was trained with %s=%g. This run has the config's %g.", name, key, theirs, config[key])
     config, tokenizer = vocabulary.from_model(_adopt(config, model.config, name), model, name)
-    parent = describe_parent(model.saved if isinstance(model, CheckpointModel) else name, "init_from", workdir)
+    parent = describe_parent(SavedCheckpoint(Path(model.name)) if isinstance(model, CheckpointModel) else name, "init_from", workdir)
     return Start(config, tokenizer, weights=model.weights, model_type=model.model_type, parent=parent)
 
 

@@ -21,16 +21,14 @@ from jaxgpt.config.extensions import require_registered
 from jaxgpt.config.schema import flatten
 from jaxgpt.data.loader import load_batches
 from jaxgpt.data.samples import Samples
+from jaxgpt.data.usage import source_usage
 from jaxgpt.errors import UserError, import_extra
 from jaxgpt.model.gpt import Gpt
 from jaxgpt.model.probe import check_dependencies
-from jaxgpt.optim.batch_sizes import BatchSizes
 from jaxgpt.optim.groups import check_zeros_train
 from jaxgpt.optim.optimizer import Optimizer
-from jaxgpt.optim.schedule import Schedule, make_schedule
 from jaxgpt.run import messages, resume
 from jaxgpt.run.callbacks import Callbacks
-from jaxgpt.data.usage import source_usage
 from jaxgpt.run.clock import Clock, choose_schedule
 from jaxgpt.run.history import History
 from jaxgpt.run.loop import TrainingLoop
@@ -44,7 +42,7 @@ from jaxgpt.telemetry.status import Status
 from jaxgpt.telemetry.step_profile import report_step_profile
 from jaxgpt.telemetry.stopwatch import Stopwatch, Tracer
 from jaxgpt.train.check import check_loss
-from jaxgpt.train.progress import RemainingSteps, UnskippedSamples
+from jaxgpt.train.progress import UnskippedSamples
 from jaxgpt.train.state import TrainState
 from jaxgpt.train.step import Trainer
 from jaxgpt.util.json_files import naming
@@ -57,7 +55,7 @@ _CHECKED_STEPS = 3
 _LOCAL_KEYS = ("data.cache_dir", "data.num_workers")
 
 
-def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Watchdog) -> int:
+def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Watchdog, move: str | None = None) -> int:
     """Gives the exit status."""
     stopwatch = Stopwatch()
     settings = {key: value for key, value in flatten(config.to_dict()).items() if key not in _LOCAL_KEYS}
@@ -91,7 +89,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
             "history": history.to_json(),
         }
         processes.require_agreement({**run, "strategy": repr(strategy), "tokenizer": start.tokenizer.fingerprint})
-        run |= {"parent": start.parent} if start.parent else {}
+        run |= {"parent": start.parent | ({"move": move} if move else {})} if start.parent else {}
         trainer = Trainer(config, strategy, schedule, start.tokenizer.eod)
         if start.checkpoint:
             require_state(start.checkpoint, trainer.abstract_export(), start.with_optimizer)

@@ -58,7 +58,9 @@ class Trainer:
             )
         self.config, self.strategy = config, strategy
         planned_samples = config.train.samples or (config.train.iters or 1) * batch_size
-        self.schedule = schedule or make_schedule(config.optimizer, BatchSizes(batch_size), planned_samples, config.model.seq_length)
+        self.schedule = schedule or make_schedule(
+            config.optimizer, BatchSizes(batch_size), planned_samples, config.model.seq_length
+        )
         self.mesh = build_mesh(strategy, jax.devices() if devices is None else devices)
         self.device = self.mesh.devices.flat[0]
         self._capability = compute_capability(self.device)

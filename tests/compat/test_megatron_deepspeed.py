@@ -185,7 +185,7 @@ def test_the_optimizer_section_is_adamw(tmp_path, content, line, expected):
 def test_the_scheduler_section_replaces_the_flags_schedule(tmp_path, content, warm_up_from, peak, after):
     line = "--lr 0.9 --min-lr 0.8 --lr-decay-style cosine --lr-warmup-fraction 0.5 --lr-decay-tokens 99"
     job = deepspeed_job(tmp_path, adam(lr=0.5) | content, line)
-    schedule = make_schedule(job.config.optimizer, BatchSizes(8), 400)
+    schedule = make_schedule(job.config.optimizer, BatchSizes(8), 400, 16)
     expected = [warm_up_from + (peak - warm_up_from) * step / 10 for step in range(10)]
     expected += [after(min(step / 20, 1)) for step in range(30)]
     assert list(schedule.learning_rate([8 * step for step in range(40)])) == pytest.approx(expected, rel=1e-5, abs=1e-9)

@@ -77,13 +77,13 @@ def test_random_schedules_against_megatron_core():
 def test_a_final_decay_that_is_a_share_follows_the_length_and_gives_way_to_steps():
     share = load_config("tiny", {"optimizer.decay_style": "WSD", "optimizer.wsd_decay_fraction": 0.25})
     steps = share.override({"optimizer.wsd_decay_iters": 10})
-    assert [make_schedule(each.optimizer, BatchSizes(8), 800).wsd_decay_samples for each in (share, steps)] == [200, 80]
+    assert [make_schedule(each.optimizer, BatchSizes(8), 800, 16).wsd_decay_samples for each in (share, steps)] == [200, 80]
 
 
 def test_lengths_become_samples():
     def lengths(**flags):
         config = load_config("tiny", {f"optimizer.{key}": value for key, value in flags.items()})
-        schedule = make_schedule(config.optimizer, sizes=BatchSizes(8), total_samples=800)
+        schedule = make_schedule(config.optimizer, sizes=BatchSizes(8), total_samples=800, seq_length=16)
         return schedule.warmup_samples, schedule.decay_samples, schedule.wsd_decay_samples
 
     assert lengths(warmup_iters=3) == (24, 800, None)
@@ -97,7 +97,7 @@ def test_under_a_ramp_up_lengths_in_steps_take_those_steps(trained):
     lengths = {"optimizer__warmup_iters": 5, "optimizer__decay_iters": 16, "optimizer__wsd_decay_iters": 6}
     config = small_config(train__iters=30, train__rampup_batch_size="2 2 60", optimizer__decay_style="WSD", **lengths)
     remaining = RemainingSteps(config, Progress(0, trained, trained))
-    schedule = make_schedule(config.optimizer, remaining.sizes, remaining.total_samples)
+    schedule = make_schedule(config.optimizer, remaining.sizes, remaining.total_samples, 16)
     rates = np.array([schedule.learning_rate(before - trained) for before, _ in remaining])
     assert np.flatnonzero(np.isclose(rates, config.optimizer.lr)).tolist() == list(range(5, 11))
     assert np.flatnonzero(np.isclose(rates, config.optimizer.min_lr)).tolist() == list(range(16, 30))

@@ -1,15 +1,14 @@
 """Flags whose meaning depends on others: the model, the batch, the schedule and the trace."""
 
-import re
 
 from jaxgpt.compat.megatron.dialects import LLAMA
 from jaxgpt.compat.megatron.draft import TURNED_OFF, Draft
 from jaxgpt.compat.megatron.flag import refusal
 from jaxgpt.errors import UserError
+from jaxgpt.optim.batch_sizes import parse_schedule
 
 _BATCH_KEYS = ("train.global_batch_size", "train.micro_batch_size", "train.accumulation_steps")
 _LLAMA_SHAPE = ("model.position_embedding_type", "model.normalization", "model.activation")
-_SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
 def architecture(draft: Draft) -> None:
@@ -76,27 +75,12 @@ def fp8(draft: Draft) -> None:
 
 
 def batch_schedule(draft: Draft) -> None:
-    """A batch that grows by equal increments at equal distances, as a ramp-up."""
     name = "--step-batch-size-schedule"
-    if (text := draft.take(name)) is None:
-        return
-    pairs = [tuple(map(_count, entry.split(":"))) for entry in text.replace(",", " ").split()]
-    stages = sorted(pair for pair in pairs if len(pair) == 2 and pair[0] >= 0 and pair[1] > 0)
-    if not stages or len(stages) < len(pairs) or stages[0][0]:
-        raise UserError(f'{name} must be pairs of tokens and a batch size, from 0, as "0:16 2.4B:320", not {text!r}.')
-    (_, first), (end, last), increments = stages[0], stages[-1], len(stages) - 1
-    if increments:
-        increment, length = (last - first) // increments, end // draft["model.seq_length"]
-        if increment < 1 or stages != [(end * i / increments, first + i * increment) for i in range(len(stages))]:
-            raise UserError(refusal(f"{name} {text}", "a batch that changes unevenly"))
-        draft.overrule("train.rampup_batch_size", f"{first} {increment} {length}", name)
-    draft.set("train.global_batch_size", last, name)
-
-
-def _count(text: str) -> int:
-    """A number written such as 2.4B, or -1 if the text is none."""
-    match = re.fullmatch(r"(\d{1,20}\.?\d*(?:E\d\d?)?)([KMBT]?)", text.upper().replace("_", ""))
-    return round(float(match[1]) * _SUFFIXES[match[2]]) if match else -1
+    if (text := draft.take(name)) is not None:
+        stages = parse_schedule(text, name)
+        if stages[1:]:
+            draft.overrule("train.batch_size_schedule", " ".join(f"{tokens}:{size}" for tokens, size in stages), name)
+        draft.set("train.global_batch_size", max(size for _, size in stages), name)
 
 
 def batch(draft: Draft) -> None:
@@ -157,7 +141,9 @@ def token_limit(draft: Draft) -> None:
     if (tokens := draft.take("--train-tokens")) is None:
         return
     samples = -(-tokens // draft["model.seq_length"])
-    if draft["train.iters"] and (draft["train.rampup_batch_size"] or draft.strategy_file):
+    if draft["train.iters"] and (
+        draft["train.rampup_batch_size"] or draft["train.batch_size_schedule"] or draft.strategy_file
+    ):
         raise UserError("--train-tokens and --train-iters can't be compared without a fixed batch size. Keep one.")
     whole = draft["train.global_batch_size"]
     other = draft.values.get("train.samples") or (draft["train.iters"] or 0) * whole

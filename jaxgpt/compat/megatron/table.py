@@ -100,8 +100,8 @@ _RUN = [
           meaning="Samples in a step. Unset: micro-batch x data replicas x accumulation steps."),
     dataclasses.replace(value("--rampup-batch-size", "train.rampup_batch_size", shape="N..."), read=_ramp),
     dataclasses.replace(
-        rule("--step-batch-size-schedule", str, "train.rampup_batch_size train.global_batch_size",
-             "The batch from each number of tokens on. It must grow by equal amounts at equal distances."),
+        rule("--step-batch-size-schedule", str, "train.batch_size_schedule train.global_batch_size",
+             "The batch from each number of tokens on."),
         shape="TOKENS:N...",
     ),
     value("--train-iters", "train.iters"),

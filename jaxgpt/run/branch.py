@@ -1,0 +1,185 @@
+"""The usual ways to begin a run from another's checkpoint. Each is a set of settings over those of the parent."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxgpt.checkpoint.format import SavedCheckpoint, checkpoint_folders
+from jaxgpt.checkpoint.stored_arrays import open_stored
+from jaxgpt.config import SETTINGS, Config
+from jaxgpt.config.schema import merge, parse_values
+from jaxgpt.errors import UserError
+from jaxgpt.optim.batch_sizes import BatchSizes
+from jaxgpt.optim.schedule import Schedule
+from jaxgpt.run import resume
+from jaxgpt.run.clock import samples_on
+from jaxgpt.run.history import History, progress_of
+from jaxgpt.run.settings import branch_config, config_for, settings_of
+from jaxgpt.train.progress import RemainingSteps
+
+logger = logging.getLogger(__name__)
+
+Flags = Mapping[str, Any]
+
+_ORDER_KEYS = {"data.path", "data.train_path", "data.split", "train.seed", "model.seq_length"}
+_LENGTH_KEYS = ("train.iters", "train.samples", "train.tokens", "train.epochs")
+_BATCH_KEYS = {"train.global_batch_size", "train.rampup_batch_size", "train.batch_size_schedule"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Length:
+    """How far a branch goes from its checkpoint."""
+
+    steps: int | None = None
+    tokens: int | None = None
+
+    def in_steps(self, config: Config, saved: SavedCheckpoint) -> tuple[int, int]:
+        """With the samples of those steps."""
+        at, length = progress_of(saved), config.model.seq_length
+        sizes = BatchSizes.of(config.train, length, at.trained_samples, at.consumed_tokens)
+        if not (steps := self.steps or sizes.steps_in((self.tokens or 0) // length)):
+            raise UserError(
+                f"--tokens={self.tokens} don't fill one step, of {sizes.samples_in(1) * length:,}. Give more."
+            )
+        return steps, sizes.samples_in(steps)
+
+
+def cool_down(saved: SavedCheckpoint, length: Length, flags: Flags) -> Config:
+    """The rate falls from where it stands, and the run ends there."""
+    owned = [key for key in flags if key.startswith(("optimizer.decay_", "optimizer.wsd_", "optimizer.warmup_"))]
+    _refuse(flags, [*_LENGTH_KEYS, *set(owned) - {"optimizer.wsd_decay_style"}], "--steps or --tokens gives its length")
+    was = Schedule(**saved.description["schedule"])
+    now = samples_on(open_stored(saved.tree("optimizer"), "counters.clock")[:])
+    rate = float(was.learning_rate(now))
+    rate = parse_values(flags).get("optimizer.lr", was.lr if rate == np.float32(was.lr) else rate)
+    if not rate:
+        raise UserError(f"The rate is 0 at step {saved.step}. Take an earlier checkpoint, or set optimizer.lr.")
+    is_planned = was.decay_style == "WSD" and was.min_lr < 0.999 * rate
+    settings = {"optimizer.lr": rate, "optimizer.min_lr": was.min_lr if is_planned else 0.0}
+    settings |= {"optimizer.warmup_init_lr": min(was.warmup_init_lr, rate), "checkpoint.scheduler": "config"}
+    settings |= {"optimizer.warmup_samples": min(int(was.warmup_samples), now)}
+    settings |= {"optimizer.wsd_decay_style": was.wsd_decay_style if is_planned else "linear"}
+    if was.weight_decay_style != "constant":  # its course depends on the run's length, so it would jump
+        settings |= {"optimizer.weight_decay": float(was.weight_decay(now)), "optimizer.weight_decay_style": "constant"}
+        settings |= dict.fromkeys(("optimizer.start_weight_decay", "optimizer.end_weight_decay"))
+    steps, samples = length.in_steps(_over(saved, settings, flags), saved)
+    settings |= {"train.iters": saved.step + steps, "optimizer.decay_style": "WSD"}
+    config = _over(
+        saved, settings | {"optimizer.decay_samples": now + samples, "optimizer.wsd_decay_samples": samples}, flags
+    )
+    message = "Cooling down from step %d to %d: the rate falls from %.3g to %.3g (%s)."
+    logger.info(
+        message, saved.step, saved.step + steps, rate, config.optimizer.min_lr, config.optimizer.wsd_decay_style
+    )
+    return config
+
+
+def new_context(saved: SavedCheckpoint, seq_length: int, length: Length | None, flags: Flags) -> Config:
+    """A step keeps its tokens, and the schedule its course in tokens."""
+    _refuse(flags, ["model.seq_length"], "--seq-length gives it")
+    _refuse(flags, _LENGTH_KEYS if length else (), "--steps or --tokens gives its length")
+    parent, at = _over(saved, {}, {}), progress_of(saved)
+    remaining = RemainingSteps(parent, at)
+    settings = {"model.seq_length": seq_length, "data.allow_new_order": True, "train.tokens": remaining.tokens_at_end}
+    settings |= _positions(parent, seq_length, parse_values(flags))
+    if not _BATCH_KEYS & flags.keys():
+        settings |= _batch(parent, remaining, seq_length)
+    if length:
+        samples = length.in_steps(_over(saved, settings, flags), saved)[1]
+        settings["train.tokens"] = at.consumed_tokens + samples * seq_length
+    elif not remaining and not flags.keys() & set(_LENGTH_KEYS):
+        raise UserError(f"The run ends at step {saved.step}. Say how much further to go, with --steps or --tokens.")
+    return _over(saved, settings, flags)
+
+
+def _positions(parent: Config, seq_length: int, flags: Flags) -> dict[str, Any]:
+    model = parent.model
+    if model.position_embedding_type == "learned_absolute":
+        if seq_length > model.max_position_embeddings:
+            raise UserError(
+                f"This model has learned {model.max_position_embeddings} positions, and can't be given more. To "
+                "lengthen a context later, train with model.position_embedding_type=rope."
+            )
+        return {"model.max_position_embeddings": model.max_position_embeddings}
+    settings: dict[str, Any] = {"model.max_position_embeddings": max(seq_length, model.max_position_embeddings)}
+    if "model.rotary_scaling" in flags:
+        original = flags.get("model.rotary_original_length") or model.rotary_original_length or model.seq_length
+        settings |= {"model.rotary_original_length": original} if flags["model.rotary_scaling"] != "linear" else {}
+        settings |= {"model.rotary_interpolation_factor": max(seq_length / original, 1.0)}
+    elif (
+        model.rotary_channels
+        and seq_length > model.max_position_embeddings
+        and flags.keys().isdisjoint(resume.ROPE_CONTEXT)
+    ):
+        logger.warning("RoPE stays as it was. For a longer context, it is usual to raise model.rotary_base.")
+    return settings | {"checkpoint.allow_new_rope": True}
+
+
+def _batch(parent: Config, remaining: RemainingSteps, seq_length: int) -> dict[str, Any]:
+    train, before = parent.train, parent.model.seq_length
+    if len(remaining.sizes.to_json()) > 1:
+        logger.info("The batch size has changes still to come, so it is left as it is, and a step has other tokens.")
+        return {}
+    batch, micro = (
+        size and max(size * before // seq_length, 1) for size in (remaining.sizes.samples_in(1), train.micro_batch_size)
+    )
+    logger.info("The batch becomes %d samples of %d tokens.", batch, seq_length)
+    unset = dict.fromkeys(("train.rampup_batch_size", "train.batch_size_schedule", "train.accumulation_steps"))
+    return unset | {"train.global_batch_size": batch, "train.micro_batch_size": micro}
+
+
+def roll_back(parent: Path, first: int, last: int, flags: Flags) -> Config:
+    """From before the step `first`, without the samples of the steps up to `last`."""
+    is_named = checkpoint_folders(parent) == [parent]
+    workdir = parent.absolute().parents[1] if is_named else parent
+    kept = {int(folder.name): folder for folder in checkpoint_folders(workdir)}
+    if not kept:
+        raise UserError(f"{parent} is not in a run's workdir, which a rollback needs to know what each step read.")
+    earlier = [step for step in kept if step < first]
+    back = SavedCheckpoint(parent if is_named else kept[max(earlier, default=min(kept))])
+    if back.step >= first:
+        raise UserError(
+            f"A rollback needs a checkpoint from before step {first}, and {back.path} is not one. This run keeps steps "
+            f"{', '.join(map(str, sorted(kept)))}. `jaxgpt pin` and checkpoint.keep_every keep more."
+        )
+    newest, latest = SavedCheckpoint(kept[max(kept)]), config_for(workdir, workdir, {})
+    remaining = RemainingSteps(latest, progress_of(newest))
+    if last > remaining.last_step:
+        raise UserError(f"The run has no step {last}: it ends at {remaining.last_step}.")
+    history = History.of(newest, remaining, newest.data_order)
+    changes = [phase["step"] for phase in history.phases if phase["step"] > back.step]
+    if changes and changes[0] < last:
+        raise UserError(
+            f"A new phase began after step {changes[0]}, between the checkpoint of step {back.step} and step {last}. "
+            f"Branch from that checkpoint up to step {changes[0]}, begin the phase again, and roll that run back."
+        )
+    # The start that went on from the checkpoint has left its settings in the next one.
+    following = min((step for step in kept if step > back.step), default=None)
+    if following is None:
+        then = latest
+    else:
+        then = settings_of(back if changes and changes[0] < following else SavedCheckpoint(kept[following]))
+    span = int(history.positions(first)[0]), history.end_of(last)
+    logger.info("Rolling back to step %d, without samples %d-%d.", back.step, *span)
+    skips = [then.train.skip_samples, "{}-{}".format(*span), flags.get("train.skip_samples")]
+    departures = {
+        key: then[key] for key in ("checkpoint.scheduler", "data.allow_new_order", "checkpoint.allow_new_rope")
+    }
+    return _over(back, departures, {**flags, "train.skip_samples": ",".join(filter(None, skips))}, then)
+
+
+def _over(saved: SavedCheckpoint, settings: Flags, flags: Flags, base: Config | None = None) -> Config:
+    """The user's flags win, and bring the permission that they need."""
+    allowed: dict[str, Any] = {"data.allow_new_order": True} if _ORDER_KEYS & flags.keys() else {}
+    if any(SETTINGS[key].resume == "schedule" for key in parse_values(flags)):
+        allowed |= {"checkpoint.scheduler": "config"}
+    return branch_config(base or settings_of(saved), saved, merge({**settings, **allowed}, flags))
+
+
+def _refuse(flags: Flags, keys: Any, reason: str) -> None:
+    if given := sorted(flags.keys() & set(keys)):
+        raise UserError(f"This branch sets {given[0]} itself: {reason}. Leave that out.")
