@@ -9,7 +9,8 @@ from pathlib import PurePath
 from typing import Any
 
 from jaxgpt.config import SETTINGS, Config, DataConfig
-from jaxgpt.data.indexed import Dataset, as_prefix
+from jaxgpt.data.dataset import Dataset
+from jaxgpt.data.indexed import as_prefix
 from jaxgpt.data.limits import check_datasets
 from jaxgpt.data.order import (
     Phase,

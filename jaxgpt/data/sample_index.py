@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxgpt.data.cache import Cache
-from jaxgpt.data.indexed import Dataset
+from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.limits import check_index
 from jaxgpt.util.progress import keep_alive
 

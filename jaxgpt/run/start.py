@@ -142,7 +142,9 @@ def _from_model(config: Config, name: str, workdir: Path | None) -> Start:
         if key not in config.chosen and (theirs := getattr(model.config, key.removeprefix("model."))) != config[key]:
             logger.info("%s was trained with %s=%g. This run has the config's %g.", name, key, theirs, config[key])
     config, tokenizer = vocabulary.from_model(_adopt(config, model.config, name), model, name)
-    parent = describe_parent(SavedCheckpoint(Path(model.name)) if isinstance(model, CheckpointModel) else name, "init_from", workdir)
+    parent = describe_parent(
+        SavedCheckpoint(Path(model.name)) if isinstance(model, CheckpointModel) else name, "init_from", workdir
+    )
     return Start(config, tokenizer, weights=model.weights, model_type=model.model_type, parent=parent)
 
 

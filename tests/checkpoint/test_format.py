@@ -36,3 +36,15 @@ def test_the_manuals_plain_orbax_code_reads_the_weights(unbroken):
     assert names["sharded"]["embedding"]["tokens"].addressable_shards[0].data.shape == (257, 4)
     for restored in (names["weights"], names["sharded"]):
         jax.tree.map(np.testing.assert_array_equal, restored, read_weights(saved))
+
+
+def test_a_format_1_run_shows_its_steps_before_and_after_a_new_phase(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "run"))
+    config = json.loads(Path("config.json").read_text())
+    batch = config["train"]["global_batch_size"]
+    second = command("data", "samples", "--workdir=.", f"--start={batch}", f"--count={batch}")
+    assert command("data", "samples", "--workdir=.", "--step=2") == second
+    phase = "--config.data.allow_new_order", "--config.train.seed=1"
+    assert command("data", "samples", "--workdir=.", "--step=2", *phase) == second
+    fourth = [command("data", "samples", "--workdir=.", "--step=4", *words) for words in ((), phase)]
+    assert fourth[0] != fourth[1]

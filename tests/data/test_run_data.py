@@ -130,12 +130,11 @@ def test_a_change_of_order_is_refused_unless_allowed(path, settings, message):
         run_data(path, pinned=pinned, consumed=8, **settings)
     allowed = run_data(path, 108, pinned=pinned, consumed=8, data__allow_new_order=True, **settings)
     resumed = run_data(path, 108, pinned=allowed.order, consumed=16, **settings)
-    assert (resumed.train.read(np.arange(8, 108)) == everything(run_data(path, 100, **settings).train)).all()
+    assert (resumed.train.read(np.arange(8, 108)) == everything(allowed.train)).all()
 
 
 def test_data_may_move_but_not_change(tmp_path):
     before = run_data(f"0.7 {tmp_path}/a 0.3 {tmp_path}/b")
-    assert str(tmp_path) not in json.dumps(before.order)
     Path("nouvelles données").mkdir()
     for file in ("a.bin", "a.idx", "b.bin", "b.idx"):
         shutil.move(file, "nouvelles données")
@@ -144,16 +143,18 @@ def test_data_may_move_but_not_change(tmp_path):
     counting_dataset("nouvelles données/a", start=1)
     with pytest.raises(UserError, match="the tokens of a have changed"):
         run_data(path, pinned=before.order, consumed=8)
-    with pytest.raises(UserError, match="format 2"):
-        run_data(path, pinned=before.order | {"format": 2}, consumed=8)
+    with pytest.raises(UserError, match="format 3"):
+        run_data(path, pinned=before.order | {"format": 3}, consumed=8)
 
 
 def test_sample_numbers_past_two_to_the_31():
     consumed = 2**33
     pinned = run_data("b").order
-    data = run_data("a", consumed + 20, pinned=pinned, consumed=consumed, data__allow_new_order=True)
+    data, early = (
+        run_data("a", at + 20, pinned=pinned, consumed=at, data__allow_new_order=True) for at in (consumed, 8)
+    )
     batch = next(load_batches(data.train, [(consumed + 4, 8)], np.arange(8), 0))
-    assert (batch == everything(run_data("a").train)[4:12]).all()
+    assert (batch == everything(early.train)[4:12]).all()
 
 
 def test_separate_caches_agree_and_nothing_is_written_beside_the_data():

@@ -77,7 +77,10 @@ def test_random_schedules_against_megatron_core():
 def test_a_final_decay_that_is_a_share_follows_the_length_and_gives_way_to_steps():
     share = load_config("tiny", {"optimizer.decay_style": "WSD", "optimizer.wsd_decay_fraction": 0.25})
     steps = share.override({"optimizer.wsd_decay_iters": 10})
-    assert [make_schedule(each.optimizer, BatchSizes(8), 800, 16).wsd_decay_samples for each in (share, steps)] == [200, 80]
+    assert [make_schedule(each.optimizer, BatchSizes(8), 800, 16).wsd_decay_samples for each in (share, steps)] == [
+        200,
+        80,
+    ]
 
 
 def test_lengths_become_samples():
@@ -101,3 +104,12 @@ def test_under_a_ramp_up_lengths_in_steps_take_those_steps(trained):
     rates = np.array([schedule.learning_rate(before - trained) for before, _ in remaining])
     assert np.flatnonzero(np.isclose(rates, config.optimizer.lr)).tolist() == list(range(5, 11))
     assert np.flatnonzero(np.isclose(rates, config.optimizer.min_lr)).tolist() == list(range(16, 30))
+
+
+@pytest.mark.parametrize(("batch", "length"), [(8, 16), (2, 64), (24, 8)])
+def test_lengths_in_tokens_mean_the_same_at_any_batch_and_sequence(batch, length):
+    lengths = {"optimizer__warmup_tokens": 640, "optimizer__decay_tokens": 6400, "optimizer__wsd_decay_tokens": 1280}
+    config = small_config(optimizer__decay_style="WSD", optimizer__wsd_decay_style="linear", **lengths)
+    schedule = make_schedule(config.optimizer, BatchSizes(batch), 10**6, length)
+    rates = schedule.learning_rate(np.array([320, 640, 5120, 5760, 6400]) // length)
+    np.testing.assert_allclose(rates, [1e-3, 2e-3, 2e-3, 1.1e-3, 2e-4], rtol=1e-6)

@@ -15,6 +15,7 @@ import pytest
 from jaxgpt.cli import main
 from jaxgpt.config import load_config
 from jaxgpt.data.tokenizer import load_tokenizer
+from jaxgpt.data.usage import source_usage
 from jaxgpt.run.start import find_start, open_run_data
 from tests.run.runs import arrays, assert_same_state, column, corpus, records, rewound, saved, snapshot, untimed
 
@@ -23,7 +24,7 @@ from tests.run.runs import arrays, assert_same_state, column, corpus, records, r
 def test_a_run_in_three_parts_has_the_same_bits(train, unbroken, tmp_path):
     for step in (7, 13, None):
         train(tmp_path, train__exit_at_iter=step)
-    assert open_run_data(load_config(tmp_path / "config.json")).train.epochs[0] > 1.2
+    assert source_usage(open_run_data(load_config(tmp_path / "config.json")).order, 160)[0].epochs > 1.2
     assert saved(tmp_path) == ["5", "7", "10", "13", "15", "20"]
     assert untimed(tmp_path) == untimed(unbroken.workdir)
     assert_same_state(tmp_path, unbroken.workdir)

@@ -50,6 +50,24 @@ def test_any_course_reads_what_counting_by_hand_does_from_any_step(seed):
         assert (read(remaining), remaining.last_step) == (steps[done:], len(steps))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_tokens_and_a_list_of_batches_hold_through_changes_of_length(seed):
+    rng = random.Random(seed)
+    stages = {0: rng.randint(1, 6)} | {48 * rng.randint(1, 60): rng.randint(1, 6) for _ in range(3)}
+    text = ", ".join(f"{tokens / 1000}K:{size}" for tokens, size in stages.items())
+    settings = {"train__batch_size_schedule": text, "train__global_batch_size": max(stages.values())}
+    at, total = Progress(), rng.randint(2000, 4000)
+    for length, steps in ((16, rng.randint(1, 9)), (48, rng.randint(1, 3)), (8, None)):
+        config = small_config(train__iters=None, train__tokens=total, model__seq_length=length, **settings)
+        for _, size in itertools.islice(RemainingSteps(config, at), steps):
+            assert size == stages[max(tokens for tokens in stages if tokens <= at.consumed_tokens)]
+            samples = at.trained_samples + size
+            at = Progress(at.step + 1, samples, samples, at.consumed_tokens + size * length)
+    assert (
+        0 <= total - at.consumed_tokens < 8 * stages[max(tokens for tokens in stages if tokens <= at.consumed_tokens)]
+    )
+
+
 def test_the_splits_are_sized_as_in_megatron():
     remaining = RemainingSteps(small_config(train__iters=25, train__eval_interval=10, train__eval_iters=3))
     assert remaining.split_sizes() == (200, 72, 24)
@@ -94,6 +112,11 @@ def test_where_a_start_stops(settings, start, stop):
         ({"train__rampup_batch_size": "16 4 100"}, "above train.global_batch_size"),
         ({"train__rampup_batch_size": "2 0 100"}, "three whole numbers"),
         ({"train__rampup_batch_size": "2 2"}, "three whole numbers"),
+        ({"train__batch_size_schedule": "0:4 1K:16"}, "Set that to 16"),
+        ({"train__batch_size_schedule": "0:4 1K:8 1000:2"}, "no count twice"),
+        ({"train__batch_size_schedule": "1K:8"}, "from 0"),
+        ({"train__batch_size_schedule": "0:8.5"}, "must be pairs"),
+        ({"train__iters": None, "train__tokens": 15}, "don't fill its first batch"),
         ({"train__skip_samples": "9-9"}, "lies after its start"),
         ({"train__iters": None}, "has no length"),
         ({"train__iters": None, "train__samples": 7}, "don't fill its first batch"),

@@ -1,6 +1,5 @@
 """Flags whose meaning depends on others: the model, the batch, the schedule and the trace."""
 
-
 from jaxgpt.compat.megatron.dialects import LLAMA
 from jaxgpt.compat.megatron.draft import TURNED_OFF, Draft
 from jaxgpt.compat.megatron.flag import refusal
