@@ -15,8 +15,7 @@ from jaxgpt.util.progress import keep_alive
 _CHUNKS_AT_ONCE = 8
 
 
-def open_stored(folder: Path, name: str) -> LazyArray:
-    alias = FolderAlias(folder)
+def open_stored(alias: FolderAlias, name: str) -> LazyArray:
     store = _open(alias, name)
 
     def read(index: tuple[slice, ...], _kept_open: FolderAlias = alias) -> np.ndarray:

@@ -5,14 +5,18 @@ import functools
 import logging
 from typing import Any
 
+import jax
+
 from jaxgpt.checkpoint.format import SavedCheckpoint, read_weights, require_arrays
 from jaxgpt.checkpoint.stored_arrays import open_stored
 from jaxgpt.config import ModelConfig
+from jaxgpt.data.hub import commit_of
 from jaxgpt.data.tokenizer import Tokenizer, load_tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network
 from jaxgpt.model.gpt import Gpt
 from jaxgpt.util.lazy_arrays import LazyArray
+from jaxgpt.util.paths import FolderAlias, expand_home
 from jaxgpt.util.trees import map_named
 
 logger = logging.getLogger(__name__)
@@ -29,12 +33,24 @@ class StoredModel(abc.ABC):
         self._load_tokenizer = functools.partial(load_tokenizer, tokenizer_source)
 
     @abc.abstractmethod
-    def weights(self, abstract: Any = None) -> Any:
-        """The logical parameter tree: sharded as `abstract` says, or NumPy arrays without it."""
-
-    @abc.abstractmethod
     def lazy_weights(self) -> Any:
-        """The same tree, of LazyArrays."""
+        """The logical parameter tree, of LazyArrays."""
+
+    def weights(self, abstract: Any = None) -> Any:
+        """The same tree, read: sharded as `abstract` says, or NumPy arrays without it."""
+        if abstract is None:
+            return jax.tree.map(lambda array: array[:], self.lazy_weights())
+        return jax.tree.map(
+            lambda array, wanted: jax.make_array_from_callback(array.shape, wanted.sharding, array.read),
+            self.lazy_weights(),
+            abstract,
+        )
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """Which model this is, however it was named."""
+        commit = commit_of(self.name)
+        return {"model": f"{self.name.partition('@')[0]}@{commit}" if commit else str(expand_home(self.name).resolve())}
 
     def network(self, tensor: int = 1, precision: str = "fp32") -> Network:
         """The model on this process's devices."""
@@ -92,16 +108,21 @@ class CheckpointModel(StoredModel):
         self._saved, self._load_tokenizer = saved, saved.reading()(self._load_tokenizer)
         self.model_type = saved.model_type
 
+    @property
+    def origin(self) -> dict[str, Any]:
+        return super().origin | {"step": self._saved.step}
+
     def weights(self, abstract: Any = None) -> Any:
         return read_weights(self._saved, abstract)
 
     def lazy_weights(self) -> Any:
         def lazy(name: str, _: Any) -> LazyArray:
-            stored = open_stored(folder, name)
+            stored = open_stored(alias, name)
             return LazyArray(stored.shape, self._saved.reading()(stored.read))
 
         self._saved.verify("params/")
         with self._saved.reading():
             folder, shapes = self._saved.tree("params"), Gpt(self.config).logical_shapes()
             require_arrays(folder, shapes)
+            alias = FolderAlias(folder)
             return map_named(lazy, shapes)

@@ -26,6 +26,7 @@ from jaxgpt.checkpoint.format import (
     rename_unless_open,
     saved_steps,
 )
+from jaxgpt.checkpoint.pins import is_pinned
 from jaxgpt.checkpoint.stored_arrays import read_through
 from jaxgpt.cluster import processes
 from jaxgpt.cluster.shared_files import wait_for
@@ -147,18 +148,23 @@ class CheckpointWriter:
             read_through(folder / tree, shapes[tree], processes.share())
 
     def _prune(self) -> None:
-        """A link is the user's own way to keep a checkpoint. One that is being read goes after a later save."""
-        keep, every = self._config.keep, self._config.keep_every
+        """One that is being read goes after a later save."""
+        keep = self._config.keep
         for step in saved_steps(self._folder)[:-keep] if keep else []:
             folder, doomed = self._folder / str(step), self._folder / f"{step}.deleting"
-            if step == 0 or (every and step % every == 0) or folder.is_symlink():
+            if self._is_lasting(step):
                 continue
             try:
                 # Renamed first, so that a kill leaves no half of a checkpoint under a real name.
                 if rename_unless_open(folder, doomed):
-                    remove(doomed)
+                    _discard(doomed)
             except OSError as error:
                 logger.warning("The old checkpoint %s could not be deleted: %s.", folder, error.strerror)
+
+    def _is_lasting(self, step: int) -> bool:
+        """Whether pruning spares it however old it is. A link is one of the user's own ways to keep a checkpoint."""
+        folder, every = self._folder / str(step), self._config.keep_every
+        return step == 0 or bool(every and step % every == 0) or folder.is_symlink() or is_pinned(folder)
 
     def _tidy(self) -> int | None:
         """Remove what an interrupted save left behind, and return the newest step saved."""
@@ -170,7 +176,7 @@ class CheckpointWriter:
                 remove(entry)
             elif _UNWANTED.fullmatch(entry.name):
                 with suppress(OSError):  # as when it was pruned
-                    remove(entry)
+                    _discard(entry)
         return max(saved_steps(self._folder), default=None)
 
     def _require_room(self, size: int) -> None:
@@ -180,7 +186,8 @@ class CheckpointWriter:
         room = f"A checkpoint takes {size / 2**30:,.2f} GiB, and {self._folder} has {disk.free / 2**30:,.2f} GiB free"
         if disk.free < size:
             raise UserError(f"{room}. Make room, or use another workdir.")
-        if disk.free < size * (keep + 1 - len(saved_steps(self._folder))):
+        replaced = sum(not self._is_lasting(step) for step in saved_steps(self._folder))
+        if disk.free < size * (keep + 1 - replaced):
             logger.warning("%s: too little for checkpoint.keep=%d and the one being written.", room, keep)
 
     def _failure(self, name: str, error: Exception) -> UserError:
@@ -198,6 +205,14 @@ class CheckpointWriter:
             f"{what} could not be saved in {self._folder}: {_cause(error)}. "
             f"Check the free space and permissions there.{kept}"
         )
+
+
+def _discard(doomed: Path) -> None:
+    """Delete a checkpoint that was renamed for that. A pin that came just before the rename gives its name back."""
+    if is_pinned(doomed) and not doomed.is_symlink():
+        doomed.rename(doomed.with_suffix(""))
+    else:
+        remove(doomed)
 
 
 def _smallest(tree: Any) -> dict[str, Any]:

@@ -21,7 +21,10 @@ PRECISIONS = SETTINGS["train.precision"].choices
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--model", required=True, metavar="M", help="a workdir, a checkpoint in it, a Hugging Face folder or a hub name"
+        "--model",
+        required=True,
+        metavar="M",
+        help="a workdir, a checkpoint in it, an average, a Hugging Face folder or a hub name",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(

@@ -49,8 +49,10 @@ def _through_file(stack: LazyArray, scratch: Path) -> Iterator[np.ndarray]:
     with tempfile.TemporaryFile(dir=scratch) as file:
         for block in row_blocks((rows, layers, row)):
             for layer, part in enumerate(stack[:, block]):
-                file.seek(4 * row * (layer * rows + block.start))
-                file.write(np.ascontiguousarray(part, np.float32).data)
+                kind = part.dtype
+                file.seek(kind.itemsize * row * (layer * rows + block.start))
+                file.write(np.ascontiguousarray(part).data)
+            del part  # a view, which would keep its whole block while the next is read
         file.seek(0)
         for _ in range(layers):
-            yield np.frombuffer(file.read(4 * row * rows), np.float32).reshape(rows, *rest)
+            yield np.frombuffer(file.read(kind.itemsize * row * rows), kind).reshape(rows, *rest)
