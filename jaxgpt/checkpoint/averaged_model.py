@@ -1,4 +1,4 @@
-"""The folder that `jaxgpt average` writes: weights, a tokenizer and a description. docs/checkpoints.md has its format."""
+"""What `jaxgpt average` writes: weights, a tokenizer and a description. docs/checkpoints.md has its format."""
 
 import json
 from collections.abc import Callable, Iterable

@@ -15,7 +15,9 @@ from jaxgpt.util.progress import keep_alive
 _CHUNKS_AT_ONCE = 8
 
 
-def open_stored(alias: FolderAlias, name: str) -> LazyArray:
+def open_stored(folder: Path | FolderAlias, name: str) -> LazyArray:
+    """Arrays that are opened through one alias share its file descriptor."""
+    alias = folder if isinstance(folder, FolderAlias) else FolderAlias(folder)
     store = _open(alias, name)
 
     def read(index: tuple[slice, ...], _kept_open: FolderAlias = alias) -> np.ndarray:

@@ -8,11 +8,12 @@ from jaxgpt.util.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workdirs", nargs="+", metavar="DIR", help="a run's workdir; the run may still be going")
+    parser.add_argument("workdirs", nargs="+", metavar="DIR", help="a run's workdir, even while it runs; its ancestors come with it")
     parser.add_argument("--output", metavar="FILE", help="the page to write (default: report.html in the first DIR)")
 
 
 def run(args: argparse.Namespace) -> None:
+    from jaxgpt.telemetry.report.family import with_ancestors
     from jaxgpt.telemetry.report.page import render
     from jaxgpt.telemetry.report.run import read_runs
 
@@ -24,8 +25,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--output={output} would overwrite data with a page. Give a name that ends in .html.")
     runs = read_runs(workdirs)
     try:
-        page = render(runs)
-    except (KeyError, TypeError) as error:
+        page = render(with_ancestors(runs))
+    except (AttributeError, KeyError, TypeError) as error:
         raise UserError(f"A run's config.json is not as the run wrote it ({error!r}). Restore it.") from error
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(page, encoding="utf-8", errors="replace")

@@ -1,1 +1,1 @@
-"""One self-contained HTML page about a run, or several side by side. It reads workdirs, and needs no JAX."""
+"""One self-contained HTML page about a run, its family, or several side by side. It needs no JAX."""

@@ -1,14 +1,17 @@
-"""The report's HTML. Everything that comes from a run passes through `_text`, and the page runs no script."""
+"""The report's HTML. The page runs no script."""
 
-import html
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxgpt.parallel.schedules import timetable
-from jaxgpt.telemetry.report.charts import COLOURS, POINTS, Curve, line_chart, pipeline_chart, short_number
+from jaxgpt.telemetry.report.changes import changes
+from jaxgpt.telemetry.report.charts import pipeline_chart, short_number
+from jaxgpt.telemetry.report.curves import by_layer, curves, spikes
+from jaxgpt.telemetry.report.markup import label, swatch, table, text
 from jaxgpt.telemetry.report.run import Run
+from jaxgpt.telemetry.report.sources import sources
 
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 1240px; margin: 0 auto;
@@ -21,6 +24,7 @@ th { font-weight: 600 } th, td { overflow-wrap: break-word } td { max-width: 36e
 figure { margin: 0 } svg { width: 100%; height: auto } svg text { font-family: system-ui, sans-serif !important }
 .key { display: inline-block; width: 10px; height: 10px; border-radius: 2px; margin-right: 6px }
 .bar { display: flex; height: 18px; min-width: 16em } .note, summary { color: #555 } summary { margin: 12px 0 }
+.warning { background: #fff4e5; border-left: 3px solid #e69f00; padding: 6px 12px }
 pre { white-space: pre-wrap; background: #f6f6f6; padding: 12px; border-radius: 4px; margin: 0 }
 """
 _ACTIVITY_COLOURS = {
@@ -31,34 +35,22 @@ _ACTIVITY_COLOURS = {
     "compile": "#9fb3c8",
     "startup": "#d9e2ec",
 }
-# A chart's title and scale, and whether it is worth drawing when its values never change.
-_CHARTS = {
-    "loss": ("Training loss", "log", True),
-    "valid_loss": ("Validation loss", "linear", True),
-    "z_loss": ("z-loss", "zero", True),
-    "lr": ("Learning rate", "zero", True),
-    "grad_norm": ("Gradient norm, before clipping", "log", True),
-    "loss_scale": ("Loss scale", "log2", False),
-    "tokens_per_second": ("Tokens/s", "zero", True),
-    "tflops_per_device": ("TFLOP/s per device", "zero", True),
-    "mfu": ("Model FLOPs utilization", "percent", True),
-    "batch_size": ("Batch size", "zero", False),
-    "weight_decay": ("Weight decay", "zero", False),
-    "params_norm": ("Parameter norm", "linear", True),
-    "zeros_in_grad": ("Zeros in the gradient", "zero", True),
-}
 _DRAWN_MICRO_BATCHES = 32
 
 
 def render(runs: Sequence[Run]) -> str:
-    title = _text(" · ".join(run.name for run in runs) if len(runs) <= 4 else f"{len(runs)} runs")
+    title = text(" · ".join(run.name for run in runs) if len(runs) <= 4 else f"{len(runs)} runs")
     sections = {
-        "Curves": _curves(runs),
+        "Curves": curves(runs),
+        "Branches and phases": changes(runs),
+        "Spikes": spikes(runs),
+        "By layer": by_layer(runs),
+        "Data": sources(runs),
         "Where the time went": _time(runs),
         "Layout and schedule": _layout(runs),
         "How the configs differ" if len(runs) > 1 else "Config": _settings(runs),
         "Sample": "".join(
-            f"<h3>{_label(runs, run)}</h3><pre>\n{_text(run.sample)}</pre>" for run in runs if run.sample is not None
+            f"<h3>{label(runs, run)}</h3><pre>\n{text(run.sample)}</pre>" for run in runs if run.sample is not None
         ),
     }
     return (
@@ -88,7 +80,9 @@ def _summary(runs: Sequence[Run]) -> str:
         "Tokens": lambda run: short_number(run.tokens_at(np.array([run.step]))[0]),
         "Loss": last("loss", ".4f"),
         "Validation": last("valid_loss", ".4f"),
+        "Bits per byte": last("valid_bits_per_byte", ".4f"),
         "Test": last("test_loss", ".4f"),
+        "Test bits per byte": last("test_bits_per_byte", ".4f"),
         "Tokens/s": median("tokens_per_second", ",.0f"),
         "MFU": median("mfu", ".1%"),
         "Peak memory": memory,
@@ -96,40 +90,8 @@ def _summary(runs: Sequence[Run]) -> str:
     }
     cells = {name: [cell(run) for run in runs] for name, cell in columns.items()}
     cells = {name: column for name, column in cells.items() if any(column)}
-    rows = [(_label(runs, run), [_text(column[n] or "") for column in cells.values()]) for n, run in enumerate(runs)]
-    return _table(cells, rows)
-
-
-def _curves(runs: Sequence[Run]) -> str:
-    keys = ("train.global_batch_size", "train.rampup_batch_size", "model.seq_length")
-    sizes = {tuple(run.settings[key] for key in keys) for run in runs}
-    by_tokens = len(sizes) > 1  # their steps are not alike
-    named = dict.fromkeys(metric for run in runs for metric in run.series if "/" in metric)
-    charts = _CHARTS | {
-        metric: (metric.replace("valid_loss/", "Validation loss on "), "linear", True) for metric in named
-    }
-    drawn = {
-        metric: [
-            Curve(run.tokens_at(series.steps) if by_tokens else series.steps, series.values, _colour(runs, run))
-            for run in runs
-            if (series := run.series.get(metric))
-        ]
-        for metric in charts
-    }
-    every = [curve for curves in drawn.values() for curve in curves]
-    if not every:
-        return '<p class="note">No step has been logged yet.</p>'
-    x_range = (min(curve.x[0] for curve in every), max(curve.x[-1] for curve in every))
-    figures = []
-    for metric, (title, scale, even_if_flat) in charts.items():
-        curves = drawn[metric]
-        varies = any(np.ptp(curve.y) != 0 or (metric == "loss_scale" and curve.y[0] != 1) for curve in curves)
-        if curves and (even_if_flat or varies):
-            chart = line_chart(curves, "tokens" if by_tokens else "step", x_range, scale)
-            figures.append(f"<figure><figcaption>{_text(title)}</figcaption>{chart}</figure>")
-    note = "A line is the mean of many steps, and its band their range. " * any(len(c.x) > POINTS for c in every)
-    note += "A cross marks a value that was not finite." * any(np.isnan(curve.y).any() for curve in every)
-    return f'<div class="charts">{"".join(figures)}</div><p class="note">{note}</p>'
+    rows = [(label(runs, run), [text(column[n] or "") for column in cells.values()]) for n, run in enumerate(runs)]
+    return table(cells, rows)
 
 
 def _time(runs: Sequence[Run]) -> str:
@@ -139,9 +101,9 @@ def _time(runs: Sequence[Run]) -> str:
             shares = {colour: run.seconds.get(activity, 0) / total for activity, colour in _ACTIVITY_COLOURS.items()}
             bar = "".join(f'<span style="width:{share:.2%};background:{c}"></span>' for c, share in shares.items())
             cells = [f'<div class="bar">{bar}</div>', _duration(total), *(f"{s:.1%}" for s in shares.values())]
-            rows.append((_label(runs, run), cells))
-    names = [_key(colour) + activity.replace("data", "data wait") for activity, colour in _ACTIVITY_COLOURS.items()]
-    return _table(["", "total", *names], rows) if rows else ""
+            rows.append((label(runs, run), cells))
+    names = [swatch(colour) + activity.replace("data", "data wait") for activity, colour in _ACTIVITY_COLOURS.items()]
+    return table(["", "total", *names], rows) if rows else ""
 
 
 def _layout(runs: Sequence[Run]) -> str:
@@ -151,8 +113,8 @@ def _layout(runs: Sequence[Run]) -> str:
         "Compute": lambda run: f"{run.settings['train.precision']}, {run.facts['attention']} attention",
         "Learning rate": lambda run: _schedule(run.facts["schedule"]),
     }
-    rows = [(name, [_text(fact(run)) for run in runs]) for name, fact in facts.items()]
-    parts = [_table([_label(runs, run) for run in runs], rows)]
+    rows = [(name, [text(fact(run)) for run in runs]) for name, fact in facts.items()]
+    parts = [table([label(runs, run) for run in runs], rows)]
     for run in runs:
         if (pipeline := run.facts["pipeline"])["stages"] > 1:
             drawn = min(pipeline["micro_batches"], _DRAWN_MICRO_BATCHES)
@@ -161,8 +123,8 @@ def _layout(runs: Sequence[Run]) -> str:
             caption += f", drawn with {drawn} micro-batches" * (drawn < pipeline["micro_batches"])
             chart = pipeline_chart(timetable(**pipeline | {"micro_batches": drawn}))
             parts.append(
-                f"<h3>{_label(runs, run)}</h3>"
-                f'<p class="note">{_text(caption)}. Forward passes are blue, and backward ones orange.</p>{chart}'
+                f"<h3>{label(runs, run)}</h3>"
+                f'<p class="note">{text(caption)}. Forward passes are blue, and backward ones orange.</p>{chart}'
             )
     return "".join(parts)
 
@@ -179,32 +141,13 @@ def _settings(runs: Sequence[Run]) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     values = {key: ["" if (value := run.settings.get(key)) is None else str(value) for run in runs] for key in keys}
 
-    def table(keys: Iterable[str]) -> str:
-        rows = [(_text(key), [_text(value) for value in values[key]]) for key in keys]
-        return _table([_label(runs, run) for run in runs], rows)
+    def listing(keys: Iterable[str]) -> str:
+        rows = [(text(key), [text(value) for value in values[key]]) for key in keys]
+        return table([label(runs, run) for run in runs], rows)
 
     differing = [key for key in keys if len(set(values[key])) > 1]
-    first = table(differing) if differing else '<p class="note">They are the same.</p>' * (len(runs) > 1)
-    return f"{first}<details><summary>All settings</summary>{table(keys)}</details>"
-
-
-def _table(heads: Iterable[str], rows: Iterable[tuple[str, Iterable[str]]]) -> str:
-    """Its arguments are HTML already."""
-    head = "".join(f"<th>{name}</th>" for name in ("", *heads))
-    body = "".join(f"<tr><th>{name}</th>{''.join(f'<td>{c}</td>' for c in cells)}</tr>\n" for name, cells in rows)
-    return f'<div class="scroll"><table><tr>{head}</tr>\n{body}</table></div>'
-
-
-def _colour(runs: Sequence[Run], run: Run) -> str:
-    return COLOURS[[other.name for other in runs].index(run.name) % len(COLOURS)]
-
-
-def _label(runs: Sequence[Run], run: Run) -> str:
-    return _key(_colour(runs, run)) + _text(run.name)
-
-
-def _key(colour: str) -> str:
-    return f'<span class="key" style="background:{colour}"></span>'
+    first = listing(differing) if differing else '<p class="note">They are the same.</p>' * (len(runs) > 1)
+    return f"{first}<details><summary>All settings</summary>{listing(keys)}</details>"
 
 
 def _duration(seconds: float) -> str:
@@ -212,7 +155,3 @@ def _duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.1f}&nbsp;{unit}"
     return f"{seconds:.1f}&nbsp;s"
-
-
-def _text(value: object) -> str:
-    return html.escape(str(value))

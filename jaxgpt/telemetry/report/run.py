@@ -3,6 +3,7 @@
 import array
 import codecs
 import collections
+import functools
 import logging
 import math
 import os
@@ -28,8 +29,12 @@ class Series(NamedTuple):
     """NaN where the run's value was not finite."""
 
 
-@dataclass(frozen=True)
+_EMPTY = Series(np.empty(0), np.empty(0))
+
+
+@dataclass(eq=False)
 class Run:
+    workdir: Path
     name: str
     settings: dict[str, Any]
     """As `group.key` values, with the library versions."""
@@ -39,6 +44,9 @@ class Run:
     seconds: dict[str, float]
     """By activity."""
     sample: str | None
+    parent: "Run | None" = None
+    lost_parent: str = ""
+    """Where the parent was and what became of it, if it could not be found."""
 
     def finite(self, metric: str) -> np.ndarray:
         values = self.series[metric].values if metric in self.series else np.empty(0)
@@ -47,26 +55,71 @@ class Run:
     def last(self, metric: str) -> float | None:
         return float(self.series[metric].values[-1]) if metric in self.series else None
 
+    def value_at(self, metric: str, step: int) -> float | None:
+        steps, values = self.series.get(metric, _EMPTY)
+        return next(iter(values[steps == step].tolist()), None)
+
     @property
     def step(self) -> int:
-        return max((int(series.steps[-1]) for series in self.series.values()), default=0)
+        return max((int(series.steps[-1]) for series in self.series.values()), default=self.start[0])
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What it recorded of the run or the model that it began from, if it did."""
+        return self.facts.get("parent") or {}
+
+    @property
+    def start(self) -> tuple[int, int]:
+        """Its first step and count of tokens, which go on from its parent's unless it took only the weights."""
+        origin = self.origin
+        return (origin["step"], origin["consumed_tokens"]) if origin.get("key") == "resume_from" else (0, 0)
+
+    @property
+    def phases(self) -> list[dict[str, int]]:
+        """Those that began in this workdir, after its first step."""
+        return [phase for phase in self.facts.get("history", {}).get("phases", []) if phase["step"] > self.start[0]]
+
+    @property
+    def earlier_tokens(self) -> int:
+        """Those of its known ancestors that its own count leaves out."""
+        run, tokens = self, 0
+        while run.parent is not None:
+            run, tokens = run.parent, tokens + run.origin["consumed_tokens"] - run.start[1]
+        return tokens
 
     def tokens_at(self, steps: np.ndarray) -> np.ndarray:
-        logged, samples = self.series.get("consumed_samples", Series(np.empty(0), np.empty(0)))
-        logged, samples = np.append(0, logged), np.append(0, samples)
+        logged, tokens = self._counts
         # Evaluations fall between log lines, or after the last.
-        beyond = np.maximum(steps - logged[-1], 0) * self.settings["train.global_batch_size"]
-        return (np.interp(steps, logged, samples) + beyond) * self.settings["model.seq_length"]
+        batch = self.last("batch_size") or self.settings["train.global_batch_size"]
+        return (
+            np.interp(steps, logged, tokens)
+            + np.maximum(steps - logged[-1], 0) * batch * self.settings["model.seq_length"]
+        )
+
+    @functools.cached_property
+    def _counts(self) -> Series:
+        """The steps whose tokens are known. The lines of version 0.1.0 have only samples, at the first length."""
+        marks = np.array([self.start, *((phase["step"], phase["consumed_tokens"]) for phase in self.phases)], float)
+        earlier = self.facts.get("data_order", {}).get("earlier")
+        steps, samples = self.series.get("consumed_samples", _EMPTY)
+        uncounted = steps, samples * (earlier[0]["seq_length"] if earlier else self.settings["model.seq_length"])
+        known = np.hstack([self.series.get("consumed_tokens", _EMPTY), marks.T, uncounted])
+        return Series(*known[:, np.unique(known[0], return_index=True)[1]])  # of a step's, the first
 
 
 def read_runs(workdirs: Sequence[Path]) -> list[Run]:
+    return name_runs([read_run(path) for path in dict.fromkeys(workdir.resolve() for workdir in workdirs)])
+
+
+def name_runs(runs: list[Run]) -> list[Run]:
     """Each is named by as much of its path as tells it from the others."""
-    paths = list(dict.fromkeys(workdir.resolve() for workdir in workdirs))
-    common = os.path.commonpath([path.parent for path in paths])
-    return [_read_run(path, str(path.relative_to(common))) for path in paths]
+    common = os.path.commonpath([run.workdir.parent for run in runs])
+    for run in runs:
+        run.name = str(run.workdir.relative_to(common))
+    return runs
 
 
-def _read_run(workdir: Path, name: str) -> Run:
+def read_run(workdir: Path) -> Run:
     if not workdir.is_dir():
         raise UserError(f"There is no folder {workdir}. Give the workdir that `jaxgpt train` wrote.")
     content = read_json_object(workdir / "config.json") if (workdir / "config.json").is_file() else {}
@@ -78,7 +131,8 @@ def _read_run(workdir: Path, name: str) -> Run:
     series, last = _read_metrics(metrics) if (metrics := workdir / "metrics.jsonl").exists() else ({}, {})
     sample = workdir / "sample.txt"
     return Run(
-        name,
+        workdir,
+        workdir.name,
         flatten({group: keys for group, keys in content.items() if isinstance(keys, dict) and group != "run"}),
         content["run"],
         series,
