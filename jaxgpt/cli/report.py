@@ -8,7 +8,9 @@ from jaxgpt.util.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workdirs", nargs="+", metavar="DIR", help="a run's workdir, even while it runs; its ancestors come with it")
+    parser.add_argument(
+        "workdirs", nargs="+", metavar="DIR", help="a run's workdir, even while it runs; ancestors are added"
+    )
     parser.add_argument("--output", metavar="FILE", help="the page to write (default: report.html in the first DIR)")
 
 
