@@ -24,6 +24,7 @@ from jaxgpt.util.paths import expand_home
 FORMAT = 1
 DESCRIPTION = "checkpoint.json"
 CHECKSUMS = "checksums.json"
+AVERAGE = "average.json"
 TREES = ("params", "optimizer")
 _SIGNS_OF_A_START = ("status.json", "metrics.jsonl", "tokenizer")
 # Version 0.1.0 had no others.
@@ -139,12 +140,26 @@ class SavedCheckpoint:
 
 def find_checkpoint(path: str | Path) -> SavedCheckpoint | None:
     """The checkpoint at `path`, or the newest of a workdir. None if the path is neither."""
+    refuse_average(path)
     while folders := checkpoint_folders(path):
         with suppress(DeletedCheckpoint):  # for a newer one
             return SavedCheckpoint(folders[0])
     if is_workdir(folder := expand_home(path)) or (folder / "metrics.jsonl").exists():
         raise UserError(f"The run in {path} has not saved a checkpoint.")
     return None
+
+
+def is_average(path: str | Path) -> bool:
+    """Whether `jaxgpt average` wrote it. A user may keep that command's --json under the same name, in a workdir."""
+    return (expand_home(path) / AVERAGE).is_file() and (expand_home(path) / "params").is_dir()
+
+
+def refuse_average(path: str | Path) -> None:
+    if is_average(path):
+        raise UserError(
+            f"{path} is an average, and not a run: it has weights, but no optimizer and no place in the data. To train "
+            "from it, give it as checkpoint.init_from, with a new workdir."
+        )
 
 
 def is_workdir(folder: Path) -> bool:

@@ -22,6 +22,8 @@ COMMANDS = {
     "generate": "Continue a prompt.",
     "eval": "Score a model on LAMBADA, or by perplexity.",
     "export": "Write a model as a Hugging Face folder.",
+    "average": "Write the mean of several models' weights.",
+    "pin": "Keep checkpoints from pruning.",
     "explain": "Show the placements, memory and collectives of the compiled step.",
     "profile": "Measure the hardware or the model, for the planner.",
     "plan": "Search for the fastest parallel strategy that fits.",

@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from jaxgpt.cli.model_arguments import PRECISIONS, running
+from jaxgpt.cli.model_arguments import add_layout, running
 from jaxgpt.errors import UserError, counted
 from jaxgpt.util.paths import expand_home
 from jaxgpt.util.terminal import show
@@ -18,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top", type=int, default=10, metavar="N", help="samples to list, worst first (default: 10)")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every sample in its order")
     parser.add_argument("--batch-tokens", type=int, metavar="N", help="tokens that a data replica scores at once")
-    parser.add_argument("--tensor", type=int, default=1)
-    parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
+    add_layout(parser)
 
 
 def run(args: argparse.Namespace) -> None:

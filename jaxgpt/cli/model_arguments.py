@@ -40,6 +40,10 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_running_model(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    add_layout(parser)
+
+
+def add_layout(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tensor", type=int, default=1, metavar="N", help="devices that share each matrix; the rest are data parallel"
     )

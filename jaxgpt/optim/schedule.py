@@ -73,18 +73,21 @@ class Schedule:
 
 
 def make_schedule(
-    optimizer: OptimizerConfig, sizes: BatchSizes, total_samples: int, seq_length: int, lead: int = 0
+    optimizer: OptimizerConfig, sizes: BatchSizes, total_samples: int, seq_length: int, lead: int = 0, scale: float = 1
 ) -> Schedule:
-    """A length in steps is the samples of those very steps. `lead` is how far the clock is ahead of the tokens."""
+    """A length in steps is the samples of those very steps.
+
+    The clock is `lead` samples ahead of the tokens, and counts `scale` samples for each one that the settings name.
+    """
 
     def in_samples(steps: int | None, samples: int | None, tokens: int | None) -> int | None:
         if tokens:
             return max(tokens // seq_length + lead, 1)
-        return samples if steps is None else sizes.samples_in(steps)
+        return samples and max(round(samples * scale), 1) if steps is None else sizes.samples_in(steps)
 
     decay = in_samples(optimizer.decay_iters, optimizer.decay_samples, optimizer.decay_tokens) or total_samples
     warmup = in_samples(optimizer.warmup_iters, optimizer.warmup_samples, optimizer.warmup_tokens)
-    last_stretch = optimizer.wsd_decay_samples
+    last_stretch = in_samples(None, optimizer.wsd_decay_samples, None)
     if optimizer.wsd_decay_tokens is not None:
         last_stretch = max(optimizer.wsd_decay_tokens // seq_length, 1)
     if optimizer.wsd_decay_fraction is not None:

@@ -16,7 +16,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.optim.batch_sizes import BatchSizes
 from jaxgpt.optim.schedule import Schedule
 from jaxgpt.run import resume
-from jaxgpt.run.clock import samples_on
+from jaxgpt.run.clock import Clock, samples_on
 from jaxgpt.run.history import History, progress_of
 from jaxgpt.run.settings import branch_config, config_for, settings_of
 from jaxgpt.train.progress import RemainingSteps
@@ -61,16 +61,16 @@ def cool_down(saved: SavedCheckpoint, length: Length, flags: Flags) -> Config:
     is_planned = was.decay_style == "WSD" and was.min_lr < 0.999 * rate
     settings = {"optimizer.lr": rate, "optimizer.min_lr": was.min_lr if is_planned else 0.0}
     settings |= {"optimizer.warmup_init_lr": min(was.warmup_init_lr, rate), "checkpoint.scheduler": "config"}
-    settings |= {"optimizer.warmup_samples": min(int(was.warmup_samples), now)}
     settings |= {"optimizer.wsd_decay_style": was.wsd_decay_style if is_planned else "linear"}
     if was.weight_decay_style != "constant":  # its course depends on the run's length, so it would jump
         settings |= {"optimizer.weight_decay": float(was.weight_decay(now)), "optimizer.weight_decay_style": "constant"}
         settings |= dict.fromkeys(("optimizer.start_weight_decay", "optimizer.end_weight_decay"))
     steps, samples = length.in_steps(_over(saved, settings, flags), saved)
     settings |= {"train.iters": saved.step + steps, "optimizer.decay_style": "WSD"}
-    config = _over(
-        saved, settings | {"optimizer.decay_samples": now + samples, "optimizer.wsd_decay_samples": samples}, flags
-    )
+    lengths = {"warmup": min(was.warmup_samples, now), "decay": now + samples, "wsd_decay": samples}
+    scale = Clock.up_to(saved).scale
+    settings |= {f"optimizer.{name}_samples": round(count / scale) for name, count in lengths.items()}
+    config = _over(saved, settings, flags)
     message = "Cooling down from step %d to %d: the rate falls from %.3g to %.3g (%s)."
     logger.info(
         message, saved.step, saved.step + steps, rate, config.optimizer.min_lr, config.optimizer.wsd_decay_style

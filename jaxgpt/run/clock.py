@@ -36,6 +36,8 @@ class Clock:
     """The samples that recounting has added to those that the run has trained on."""
     lead: int = 0
     """How far the clock is ahead of tokens / sequence length. Only a change that was not recounted moves it."""
+    scale: float = 1.0
+    """The clock's samples for each that the settings name, which keep the length that they had before any recounting."""
     ratio: float = 1.0
     """Of this start's recounting."""
 
@@ -44,10 +46,11 @@ class Clock:
         at, saved = remaining.start, start.checkpoint
         if saved is None or not start.with_optimizer:
             return cls(at.step, remaining.sizes)
-        past, ratio = cls._up_to(saved), saved.settings["model.seq_length"] / config.model.seq_length
+        past, ratio = cls.up_to(saved), saved.settings["model.seq_length"] / config.model.seq_length
         if ratio != 1 and any(config[key] is not None for key in _IN_TOKENS):
             recounted = round((at.trained_samples + past.recounted) * ratio) - at.trained_samples
-            past = cls(past.first_step, past.batches.scaled(ratio), recounted, round(past.lead * ratio), ratio)
+            lead, scale = round(past.lead * ratio), past.scale * ratio
+            past = cls(past.first_step, past.batches.scaled(ratio), recounted, lead, scale, ratio)
         elif ratio != 1:
             now = past.batches.samples_in(at.step - past.first_step)
             past = dataclasses.replace(past, lead=round(now - (now - past.lead) * ratio))
@@ -55,7 +58,7 @@ class Clock:
         return dataclasses.replace(past, batches=past.batches.then(at.step - past.first_step, remaining.sizes))
 
     @classmethod
-    def _up_to(cls, saved: SavedCheckpoint) -> "Clock":
+    def up_to(cls, saved: SavedCheckpoint) -> "Clock":
         if content := saved.description.get("clock"):
             return cls(**content | {"batches": BatchSizes.from_json(content["batches"])})
         # Version 0.1.0 kept only the latest settings.
@@ -79,7 +82,7 @@ def samples_on(digits: Any) -> int:
 def choose_schedule(config: Config, start: Start, clock: Clock, remaining: RemainingSteps) -> tuple[Config, Schedule]:
     """With the config, whose scheduler settings are then those that won."""
     total = remaining.total_samples + clock.recounted
-    schedule = make_schedule(config.optimizer, clock.batches, total, config.model.seq_length, clock.lead)
+    schedule = make_schedule(config.optimizer, clock.batches, total, config.model.seq_length, clock.lead, clock.scale)
     if start.checkpoint is not None and start.with_optimizer:
         config, schedule = _resumed(config, start.checkpoint, schedule, clock.ratio, total)
     else:

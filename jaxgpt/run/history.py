@@ -81,4 +81,5 @@ def describe_parent(source: SavedCheckpoint | str, key: str, workdir: Path | Non
     if workdir is None or (key == "resume_from" and source.description.get("workdir") == str(workdir.resolve())):
         return source.description.get("parent")
     place = {"workdir": str(run), "relative": os.path.relpath(run, workdir.resolve())}
-    return {"key": key, **place, "step": at.step, "consumed_tokens": at.consumed_tokens}
+    proof = {"metrics_line": source.description.get("last_metrics_line", "")}  # tells it from a later run in its folder
+    return {"key": key, **place, "step": at.step, "consumed_tokens": at.consumed_tokens, **proof}

@@ -112,6 +112,14 @@ def test_a_longer_context_keeps_the_optimizer_the_tokens_and_the_schedule(train,
         assert column(longer, name) == column(parent, name)[10:]
     assert rows_of(command("data", "samples", "--workdir", longer, "--step=11")) == rows[:8]
     assert np.shape(rows_of(command("data", "samples", "--workdir", longer, "--step=10"))) == (16, 17)
+    cooled = branch(
+        "cooldown", longer / "checkpoints" / "15", tmp_path / "cool", "--steps=5", "--config.train.exit_at_iter=16"
+    )
+    # Its lengths are in samples, which must keep their meaning when the schedule is made again at a third length.
+    again = branch("context", cooled, tmp_path / "again", "--seq-length=16", "--config.optimizer.min_lr=0")
+    assert column(cooled, "lr") + column(again, "lr") == pytest.approx(
+        column(parent, "lr")[15] * np.linspace(1, 0.2, 5)
+    )
     words = f"--workdir={parent}", f"--config={parent}", "--config.model.rotary_base=5e5"
     assert "jaxgpt branch context" in command("train", *words, fails=True)
 

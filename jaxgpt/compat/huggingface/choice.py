@@ -38,7 +38,7 @@ def family_of(model: ModelConfig, origin: str | None = None) -> Family:
     if found[nearest[0]]:
         lines = [f"  {FAMILIES[kind].title} has no {', '.join(found[kind])}" for kind in nearest[:_NEAREST]]
         opening = "No Hugging Face family has this mix of options. Of the nearest:"
-        raise UserError("\n".join([opening, *lines, "Plain Orbax can still read its weights."]))
+        raise UserError("\n".join([opening, *lines, "Plain Orbax can still read its weights, and NumPy an average's."]))
     family = FAMILIES[nearest[0]]
     if origin and origin != nearest[0]:
         cause = f"has no {', '.join(found[origin])}" if origin in found else "is not implemented"

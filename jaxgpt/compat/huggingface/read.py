@@ -51,15 +51,6 @@ class HuggingFaceModel(StoredModel):
 
         return jax.tree.map(lazy, parameters(self._family, self.config))
 
-    def weights(self, abstract: Any = None) -> Any:
-        if abstract is None:
-            return jax.tree.map(lambda array: array[:], self.lazy_weights())
-        return jax.tree.map(
-            lambda array, wanted: jax.make_array_from_callback(array.shape, wanted.sharding, array.read),
-            self.lazy_weights(),
-            abstract,
-        )
-
     def tokenizer_for_training(self) -> Tokenizer:
         # Stop tokens that lack the tokenizer's own are most likely a config's stale default.
         stated = self._stated_stops()
