@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from jaxgpt.errors import UserError, did_you_mean
 from jaxgpt.util.paths import local_path
-from jaxgpt.util.progress import show_tokenizing
 from jaxgpt.util.terminal import show
 
 if TYPE_CHECKING:
@@ -46,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prepend-bos", action="store_true", help="begin each document with the tokenizer's start token")
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="fields or columns; each gets its own dataset")
     add("--workers", type=int, metavar="N", help="cores that tokenize (default: all)")
+    add("--job", metavar="I/N", help="do share I of N, counted from 0; the outputs' folder is then one source")
     add(
         "--input-format",
         default="auto",
@@ -67,7 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from jaxgpt.data.documents import DocumentReader, expand
-    from jaxgpt.data.preprocess import available_cores, write_datasets
+    from jaxgpt.data.jobs import Job
+    from jaxgpt.data.preprocess import available_cores, write_files
     from jaxgpt.data.streams import display_name
     from jaxgpt.data.summary import as_text, summarise
 
@@ -82,21 +83,24 @@ def run(args: argparse.Namespace) -> None:
     if args.workers:
         os.environ["RAYON_NUM_THREADS"] = str(workers)  # the only way to size the tokenizers library's pool
     local_path(args.output_prefix, "--output-prefix")
+    job = None if args.job is None else Job.parse(args.job)
     files, keys = expand(args.input), list(dict.fromkeys(args.json_keys))
     tokenizer = _tokenizer(args)
     start_tokens = _start_tokens(args, tokenizer)
     stem = os.path.expanduser(re.sub(r"(?i)\.(bin|idx)$", "", args.output_prefix))  # noqa: PTH111 (keeps a last slash)
-    with show_tokenizing(files) as on_bytes:
-        reader = DocumentReader(keys, args.skip_bad_lines, on_bytes)
-        datasets = write_datasets(
-            (document for file in files for document in reader.read(file, args.input_format)),
-            [Path(f"{stem}_{key}_document") for key in keys],
-            tokenizer,
-            append_eod=args.append_eod,
-            workers=workers,
-            start_tokens=start_tokens,
-            source=", ".join(map(display_name, args.input[:3])) + (" and the rest" if args.input[3:] else ""),
-        )
+    reader = DocumentReader(keys, args.skip_bad_lines)
+    datasets = write_files(
+        files,
+        [Path(f"{job.stem(stem) if job else stem}_{key}_document") for key in keys],
+        tokenizer,
+        reader,
+        file_format=args.input_format,
+        job=job,
+        append_eod=args.append_eod,
+        workers=workers,
+        start_tokens=start_tokens,
+        source=", ".join(map(display_name, args.input[:3])) + (" and the rest" if args.input[3:] else ""),
+    )
     summaries = [summarise(dataset) for dataset in datasets]
     if args.json:
         print(json.dumps({"datasets": summaries, "skipped_lines": reader.bad_lines}))

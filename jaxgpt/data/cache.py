@@ -18,6 +18,7 @@ from jaxgpt.data.mapped import map_bytes
 from jaxgpt.errors import UserError, out_of_space
 from jaxgpt.util.checksum import size_and_crc
 from jaxgpt.util.paths import local_path, remove, user_cache
+from jaxgpt.util.progress import keep_alive
 
 CACHE_FORMAT = 2  # format 1 had no checksums, so its entries are left alone and unread
 
@@ -108,6 +109,16 @@ class Cache:
             f"The cache folder {self.folder} can't be written ({error.strerror}). "
             "Set data.cache_dir to a folder that can."
         )
+
+
+def file_stamp(path: str) -> list[str | int] | None:
+    """A key that changes when a file does, for files too large to hash. No program can put back a change time."""
+    try:
+        status = Path(path).stat()
+    except FileNotFoundError:
+        return None
+    keep_alive()
+    return [str(Path(path).absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 @contextlib.contextmanager

@@ -3,8 +3,11 @@
 import abc
 import functools
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
+
+from jaxgpt.data.token_files import TokenFile
 
 _FULLY_HASHED_BYTES = 32 << 20
 _HASHED_STRETCH_BYTES = 1 << 14
@@ -15,10 +18,13 @@ class Dataset(abc.ABC):
 
     name: str
     """What messages call it."""
+    files: Sequence[TokenFile] = ()
     dtype: np.dtype
     tokens: int
     lengths: np.ndarray
     """Of each sequence, as int32."""
+    is_continuous = False
+    """Whether each sequence goes on where the last one stopped, so that they are not to be shuffled."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -46,6 +52,7 @@ class Dataset(abc.ABC):
     def fingerprint(self) -> str:
         """A digest of every length and of the tokens: all of a small dataset's, and 64 stretches of a large one's."""
         digest, width = hashlib.sha256(self.dtype.str.encode()), self.dtype.itemsize
+        digest.update(b"continuous" * self.is_continuous)
         digest.update(self.lengths.view(np.uint8).data)
         if self.tokens * width <= _FULLY_HASHED_BYTES:
             digest.update(self.stretch(0, self.tokens).data)

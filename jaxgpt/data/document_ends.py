@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from jaxgpt.data.indexed import IndexedDataset
+from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.record import Record
 from jaxgpt.data.tokenizer import Tokenizer
 
 _LOOKED_AT = 15
 
 
-def start_tokens_in(dataset: IndexedDataset, record: Record | None, tokenizer: Tokenizer) -> tuple[int, ...] | None:
+def start_tokens_in(dataset: Dataset, record: Record | None, tokenizer: Tokenizer) -> tuple[int, ...] | None:
     """What most of its documents begin with. None if that can't be told."""
     if record and record.prepended_bos:
         return record.prepended_bos
@@ -23,12 +23,12 @@ def start_tokens_in(dataset: IndexedDataset, record: Record | None, tokenizer: T
     return start if (firsts == start).all(axis=1).mean() > 0.5 else ()
 
 
-def last_tokens(dataset: IndexedDataset) -> list[int]:
+def last_tokens(dataset: Dataset) -> list[int]:
     sequences = _spread(dataset, 1)
     return dataset.read(sequences, dataset.lengths[sequences] - 1, np.ones_like(sequences)).tolist()
 
 
-def _spread(dataset: IndexedDataset, shortest: int) -> np.ndarray:
+def _spread(dataset: Dataset, shortest: int) -> np.ndarray:
     """Sequences from all over the dataset, of at least that many tokens."""
     sequences = np.unique(np.linspace(0, len(dataset) - 1, min(_LOOKED_AT, len(dataset)), dtype=np.int64))
     return sequences[dataset.lengths[sequences] >= shortest]

@@ -2,20 +2,20 @@
 
 import bisect
 import contextlib
+import functools
 import os
 import shutil
 import struct
-import tempfile
 import uuid
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.mapped import map_bytes, release_pages
+from jaxgpt.data.token_files import TokenFile
 from jaxgpt.errors import UserError
 from jaxgpt.util.paths import expand_home
 
@@ -24,6 +24,7 @@ _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, document
 _TYPE_CODES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}  # 9 and 10 are fairseq's
 _DTYPES = {code: np.dtype(name) for code, name in _TYPE_CODES.items()}
 _FLOAT_CODES = (6, 7)
+_CHUNK = 1 << 22
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -41,7 +42,7 @@ def as_prefix(path: str | Path) -> Path:
 
 
 class IndexedDataset(Dataset):
-    """An open, checked pair of files. Tokens are read with pread, which releases the GIL where a page fault doesn't."""
+    """An open, checked pair of files."""
 
     def __init__(self, prefix: str | Path, name: str | None = None) -> None:
         self.prefix = as_prefix(prefix)
@@ -50,9 +51,8 @@ class IndexedDataset(Dataset):
         if not (self.idx_path.is_file() and self.bin_path.is_file()):
             raise UserError(f"There is no dataset {self.prefix}: {self._why_missing()}")
         self._read_index()
-        self._descriptor = os.open(self.bin_path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._bytes = os.fstat(self._descriptor).st_size
+        self._file = TokenFile(self.bin_path, self.dtype)
+        self.files = [self._file]
         self.tokens = int(self.lengths.sum(dtype=np.int64))
         self._check_sizes()
 
@@ -61,18 +61,31 @@ class IndexedDataset(Dataset):
         """A document may have no sequence (it was empty) or several (it was split into sentences)."""
         return max(len(self.boundaries) - 1, 0)
 
+    @property
+    def empty_documents(self) -> int:
+        return sum(int(np.count_nonzero(steps == 0)) for steps in self._document_sizes())
+
+    @functools.cached_property
+    def has_whole_table(self) -> bool:
+        """Whether the table of documents runs in order over all the sequences. If not, each is taken for a document."""
+        if not len(self.boundaries) or self.boundaries[0] != 0 or self.boundaries[-1] != len(self):
+            return False
+        return all((steps >= 0).all() for steps in self._document_sizes())
+
     def read(self, sequences: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
         offsets = self.offsets[sequences] + starts.astype(np.int64) * self.dtype.itemsize
-        return self._read_bytes(offsets.tolist(), (counts.astype(np.int64) * self.dtype.itemsize).tolist())
+        sizes = counts.astype(np.int64) * self.dtype.itemsize
+        return np.frombuffer(b"".join(map(self._file.read_bytes, offsets.tolist(), sizes.tolist())), self.dtype)
 
     def stretch(self, start: int, count: int) -> np.ndarray:
-        size = self.dtype.itemsize
-        return self._read_bytes([start * size], [min(count, self.tokens - start) * size])
+        return self._file.read(start, min(count, self.tokens - start))
+
+    def document_of(self, sequence: int) -> int:
+        """Counted from 1, with the empty ones."""
+        return bisect.bisect(self.boundaries, sequence) if self.has_whole_table else sequence + 1
 
     def place(self, sequence: int) -> str:
-        # Some tools write no table of documents. Each sequence is then one.
-        has_table = self.documents and self.boundaries[0] == 0 and self.boundaries[-1] == len(self)
-        return f"{self.name}, document {bisect.bisect(self.boundaries, sequence) if has_table else sequence + 1}"
+        return f"{self.name}, document {self.document_of(sequence)}"
 
     def release_pages(self) -> None:
         release_pages(self._index)
@@ -80,18 +93,16 @@ class IndexedDataset(Dataset):
     def _why_missing(self) -> str:
         for present, absent in ((self.bin_path, self.idx_path), (self.idx_path, self.bin_path)):
             if present.is_file():
-                return f"{present} needs {absent} beside it. Copy that too, or run `jaxgpt preprocess` again."
+                raw = f" If it is a flat file, state its type, as in uint16:{present}." * (present == self.bin_path)
+                return f"{present} needs {absent} beside it. Copy that too, or run `jaxgpt preprocess` again.{raw}"
         if self.prefix.exists():
             return "that is not the prefix of a .bin and an .idx file. `jaxgpt preprocess` makes those."
         others = sorted(path for path in self.prefix.parent.glob("*.idx") if path.name.startswith(self.prefix.name))
         hint = f"Did you mean {others[0].with_suffix('')}?" if others else f"Check the path (from {Path.cwd()})."
         return f"neither that file nor {self.idx_path.name} exists. {hint}"
 
-    def _read_bytes(self, offsets: list[int], sizes: list[int]) -> np.ndarray:
-        content = b"".join([os.pread(self._descriptor, size, at) for at, size in zip(offsets, sizes, strict=True)])
-        if len(content) != sum(sizes):
-            raise UserError(f"{self.bin_path} ends before tokens that {self.idx_path} lists. Restore both files.")
-        return np.frombuffer(content, self.dtype)
+    def _document_sizes(self) -> Iterator[np.ndarray]:
+        return (np.diff(self.boundaries[start : start + _CHUNK + 1]) for start in range(0, self.documents, _CHUNK))
 
     def _read_index(self) -> None:
         self._index = content = map_bytes(path := self.idx_path)
@@ -126,34 +137,49 @@ class IndexedDataset(Dataset):
         if self.lengths.min(initial=0) < 0:
             raise UserError(f"{self.idx_path} is damaged: it lists a negative length. Copy it again.")
         needed = self.tokens * self.dtype.itemsize
-        if self._bytes != needed:
-            fault = "is cut short" if self._bytes < needed else "does not belong with its index"
+        if self._file.size != needed:
+            fault = "is cut short" if self._file.size < needed else "does not belong with its index"
             raise UserError(
-                f"{self.bin_path} {fault}: it has {self._bytes:,} bytes, and {self.idx_path} lists {needed:,}. "
+                f"{self.bin_path} {fault}: it has {self._file.size:,} bytes, and {self.idx_path} lists {needed:,}. "
                 "Copy both again, or run `jaxgpt preprocess` again."
             )
         if len(self) and int(self.offsets[-1]) + int(self.lengths[-1]) * self.dtype.itemsize != needed:
             raise UserError(f"{self.idx_path} is damaged: its offsets disagree with its lengths. Copy it again.")
 
 
-class IndexedWriter(contextlib.ExitStack):
-    """Writes a dataset in constant memory. Nothing has its final name before `commit`."""
+class Written(NamedTuple):
+    """How much a writer's partial files hold."""
 
-    def __init__(self, prefix: str | Path, dtype: np.dtype) -> None:
+    sequences: int = 0
+    documents: int = 0
+    tokens: int = 0
+    stored: int = 0
+    """Tokens, with those of a document that has not ended."""
+
+    def files(self, prefix: Path, dtype: np.dtype, tag: str) -> list[tuple[Path, int]]:
+        """Each of them, and its size."""
+        sizes = {"bin": self.stored * dtype.itemsize, "lengths": 4 * self.sequences, "table": 8 * (self.documents + 1)}
+        return [(Path(f"{prefix}.{ending}.{tag}.partial"), size) for ending, size in sizes.items()]
+
+
+class IndexedWriter(contextlib.ExitStack):
+    """Writes a dataset in constant memory. Nothing has its final name before `commit`.
+
+    Given an earlier writer's `tag` and what it had `written`, it goes on from there.
+    """
+
+    def __init__(self, prefix: str | Path, dtype: np.dtype, tag: str = "", written: Written | None = None) -> None:
         super().__init__()
-        self.prefix, self.dtype = Path(prefix), np.dtype(dtype)
-        self.sequences = self.documents = self.tokens = 0
+        self.prefix, self.dtype, self.keeps_partial_files = Path(prefix), np.dtype(dtype), False
+        self.sequences, self.documents, self.tokens, self.stored = written = written or Written()
         self.prefix.parent.mkdir(parents=True, exist_ok=True)
-        self._tag = uuid.uuid4().hex[:8]
-        self._bin = self._open_partial("bin")
-        self._lengths, self._boundaries = (
-            self.enter_context(tempfile.TemporaryFile(dir=self.prefix.parent))  # noqa: SIM115
-            for _ in range(2)
-        )
-        self._boundaries.write(bytes(8))
+        self._tag = tag or uuid.uuid4().hex[:8]
+        files = written.files(self.prefix, self.dtype, self._tag)
+        self._bin, self._lengths, self._boundaries = (self._open_partial(path, size) for path, size in files)
 
     def write_tokens(self, tokens: np.ndarray) -> None:
         self._bin.write(tokens.astype(self.dtype, copy=False).data)
+        self.stored += len(tokens)
 
     def end_documents(self, lengths: np.ndarray) -> None:
         """Divide written tokens into documents. As in Megatron, an empty document has a boundary and no sequence."""
@@ -168,8 +194,12 @@ class IndexedWriter(contextlib.ExitStack):
         self.documents += len(boundaries)
         self.tokens += int(lengths.sum(dtype=np.int64))
 
+    def sync(self) -> Written:
+        _sync(self._bin, self._lengths, self._boundaries)
+        return Written(self.sequences, self.documents, self.tokens, self.stored)
+
     def commit(self) -> IndexedDataset:
-        index = self._open_partial("idx")
+        index = self._open_partial(Path(f"{self.prefix}.idx.{self._tag}.partial"), 0)
         code = next(code for code, dtype in _DTYPES.items() if dtype == self.dtype)
         index.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
         index.writelines(self._spooled_lengths())
@@ -180,9 +210,7 @@ class IndexedWriter(contextlib.ExitStack):
             offset += int(sizes.sum())
         self._boundaries.seek(0)
         shutil.copyfileobj(self._boundaries, index)
-        for file in (self._bin, index):
-            file.flush()
-            os.fsync(file.fileno())
+        _sync(self._bin, index)
         # The index goes first and comes back last, so that no moment pairs new tokens with an old index.
         Path(f"{self.prefix}.idx").unlink(missing_ok=True)
         Path(self._bin.name).replace(f"{self.prefix}.bin")
@@ -193,7 +221,15 @@ class IndexedWriter(contextlib.ExitStack):
         self._lengths.seek(0)
         return iter(lambda: self._lengths.read(1 << 20), b"")
 
-    def _open_partial(self, ending: str) -> IO[bytes]:
-        path = Path(f"{self.prefix}.{ending}.{self._tag}.partial")
-        self.callback(path.unlink, missing_ok=True)
-        return self.enter_context(path.open("wb"))
+    def _open_partial(self, path: Path, size: int) -> IO[bytes]:
+        self.callback(lambda: self.keeps_partial_files or path.unlink(missing_ok=True))
+        file = self.enter_context(path.open("r+b" if path.exists() else "w+b"))
+        file.truncate(size)  # which also gives a new table its first entry, 0
+        file.seek(size)
+        return file
+
+
+def _sync(*files: IO[bytes]) -> None:
+    for file in files:
+        file.flush()
+        os.fsync(file.fileno())

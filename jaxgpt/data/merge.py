@@ -1,19 +1,50 @@
-"""Several indexed datasets as one."""
+"""Several datasets as one file."""
 
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
 
-from jaxgpt.data.indexed import IndexedDataset, IndexedWriter
-from jaxgpt.data.record import merged_record, read_record, record_path, write_record
+from jaxgpt.data.dataset import Dataset
+from jaxgpt.data.flat import FlatDataset, open_flat_file
+from jaxgpt.data.indexed import IndexedDataset, IndexedWriter, as_prefix
+from jaxgpt.data.jobs import missing_jobs
+from jaxgpt.data.record import RECORD_ENDING, merged_record, read_record, record_path, write_record
+from jaxgpt.data.shard_files import Shards, find_shards, names_shards
+from jaxgpt.data.token_files import TokenFile, check_fit, common_dtype
 from jaxgpt.errors import UserError
+from jaxgpt.util.paths import sync, writable
 
 _CHUNK = 1 << 22
-_MEGATRON_TYPES = {np.dtype("<u4"): np.dtype("<i4"), np.dtype("<u8"): np.dtype("<i4")}  # for those that it lacks
 
 logger = logging.getLogger(__name__)
+
+
+def merge_sources(words: Sequence[str], output: Path) -> Dataset:
+    """Join whatever `words` name, in order. Flat files make a flat file, whose samples are then theirs."""
+    # A shell's glob names each dataset by its .bin file, and again by its .idx file and its record.
+    repeats = {f"{word[:-4]}.bin" for word in words if word.endswith(".idx")}
+    sources = [
+        find_shards(word).reported() if names_shards(word) else Shards(word, None, "indexed", [str(as_prefix(word))])
+        for word in words
+        if word not in repeats and not word.endswith(RECORD_ENDING)
+    ]
+    if not sources:
+        raise UserError("Name the datasets to merge, as in `jaxgpt data merge a b --output-prefix both`.")
+    for source in sources:
+        if source.kind == "text":
+            raise UserError(f"{source.name} holds text, such as {source.paths[0]}. Give it to `jaxgpt preprocess`.")
+        if source.kind != sources[0].kind:
+            raise UserError(f"Only one of {sources[0].name} and {source.name} is flat. Blend them, or merge apart.")
+    if sources[0].kind == "flat":
+        files = [open_flat_file(Path(path), source.dtype) for source in sources for path in source.paths]
+        return _merge_flat(files, Path(f"{str(output).removesuffix('.npy')}.npy"))
+    prefixes = [prefix for source in sources for prefix in source.paths]
+    if len(sources) > 1 and (fault := missing_jobs(prefixes)):
+        logger.warning("%s", fault)
+    return merge_datasets(prefixes, output)
 
 
 def merge_datasets(prefixes: Sequence[str], output: Path) -> IndexedDataset:
@@ -23,22 +54,20 @@ def merge_datasets(prefixes: Sequence[str], output: Path) -> IndexedDataset:
         dataset = IndexedDataset(prefix)
         if dataset.idx_path.resolve() == Path(f"{output}.idx").resolve():
             raise UserError(f"The output {output} is also one of the datasets to merge. Choose another prefix.")
-        if dataset.has_modes:
-            raise UserError(f"{dataset.idx_path} is multimodal, and merging would lose its modes. Leave it out.")
-        _check_offsets(dataset)
-        if not _has_whole_table(dataset):
+        check_joinable(dataset)
+        if not dataset.has_whole_table:
             without_table.add(prefix)
             logger.warning(
                 "The table of documents in %s does not run in order from 0 to its %s sequences. Each sequence is "
                 "merged as a document, which is how training takes it.",
                 *(dataset.idx_path, f"{len(dataset):,}"),
             )
-        dtypes.add(_MEGATRON_TYPES.get(dataset.dtype, dataset.dtype))
+        dtypes.add(dataset.dtype)
         if prefix in records:
             logger.warning("%s is named more than once, and is merged each time.", prefix)
         records[prefix] = read_record(dataset)
     record = merged_record(records)
-    with IndexedWriter(output, np.result_type(*dtypes)) as writer:
+    with IndexedWriter(output, common_dtype(dtypes)) as writer:
         for prefix in prefixes:
             _append(IndexedDataset(prefix), writer, prefix not in without_table)
         merged = writer.commit()
@@ -53,8 +82,7 @@ def _append(dataset: IndexedDataset, writer: IndexedWriter, with_table: bool) ->
     earlier = writer.sequences
     for start in range(0, dataset.tokens, _CHUNK):
         tokens = dataset.stretch(start, _CHUNK)
-        if dataset.dtype in _MEGATRON_TYPES and tokens.max() >= 2**31:
-            raise UserError(f"{dataset.bin_path} holds the id {tokens.max()}, so it is damaged. Copy it again.")
+        check_fit(tokens, writer.dtype, dataset.bin_path)
         writer.write_tokens(tokens)
     for start in range(0, max(len(dataset), dataset.documents), _CHUNK):
         lengths = dataset.lengths[start : start + _CHUNK]
@@ -62,8 +90,10 @@ def _append(dataset: IndexedDataset, writer: IndexedWriter, with_table: bool) ->
         writer.add_index(lengths, earlier + ends)
 
 
-def _check_offsets(dataset: IndexedDataset) -> None:
-    """The tokens are copied as they lie, so each sequence must start where the one before it ends."""
+def check_joinable(dataset: IndexedDataset) -> None:
+    """The tokens are joined as they lie, so each sequence must start where the one before it ends."""
+    if dataset.has_modes:
+        raise UserError(f"{dataset.idx_path} is multimodal, and merging would lose its modes. Leave it out.")
     position = 0
     for start in range(0, len(dataset), _CHUNK):
         sizes = dataset.lengths[start : start + _CHUNK].astype(np.int64) * dataset.dtype.itemsize
@@ -75,9 +105,16 @@ def _check_offsets(dataset: IndexedDataset) -> None:
         position += int(sizes.sum())
 
 
-def _has_whole_table(dataset: IndexedDataset) -> bool:
-    table = dataset.boundaries
-    if not len(table) or table[0] != 0 or table[-1] != len(dataset):
-        return False
-    chunks = (table[start : start + _CHUNK + 1] for start in range(0, len(table), _CHUNK))
-    return all((chunk[:-1] <= chunk[1:]).all() for chunk in chunks)
+def _merge_flat(files: Sequence[TokenFile], output: Path) -> FlatDataset:
+    joined = FlatDataset(str(output), files)
+    partial = Path(f"{writable(output, *(file.name for file in files))}.partial")
+    try:
+        with partial.open("wb") as file:
+            header = {"descr": joined.dtype.str, "fortran_order": False, "shape": (joined.tokens,)}
+            npy.write_array_header_1_0(file, header)
+            file.writelines(joined.stretch(start, _CHUNK).data for start in range(0, joined.tokens, _CHUNK))
+        sync(partial)
+        partial.replace(output)
+    finally:
+        partial.unlink(missing_ok=True)
+    return FlatDataset(str(output), [open_flat_file(output, None)])

@@ -10,13 +10,14 @@ from pathlib import Path
 from jaxgpt.data.blend import normalise
 from jaxgpt.data.indexed import as_prefix
 from jaxgpt.data.record import RECORD_ENDING
+from jaxgpt.data.shard_files import names_shards, without_form
 from jaxgpt.errors import UserError
 from jaxgpt.util.paths import expand_home
 
 
 def parse_paths(text: str, key: str) -> tuple[list[str], list[float] | None]:
-    """The datasets named, and their normalised weights if they have any."""
-    if _exists(text.strip()):
+    """The sources named, and their normalised weights if they have any."""
+    if text.strip() and _exists(text.strip()):
         return [text.strip()], None
     try:
         words = shlex.split(text)
@@ -27,7 +28,7 @@ def parse_paths(text: str, key: str) -> tuple[list[str], list[float] | None]:
     if len(words) == 1 or not _is_number(words[0]):
         if any(_is_number(word) and not _exists(word) for word in words[1:]) and any(map(_exists, words)):
             raise UserError(f'{key} is {text!r}. Put a weight before every path, as in "0.7 a 0.3 b", or before none.')
-        names = [name for word in words for name in matching_datasets(word)]
+        names = [name for word in words for name in _matching_datasets(word)]
         # Where no word names anything, it is likelier one mistyped path with spaces than a list.
         return (names if len(words) == 1 or any(map(_exists, names)) else [text.strip()]), None
     weights: list[float] = []
@@ -60,14 +61,18 @@ def _is_number(word: str) -> bool:
 
 def _exists(name: str) -> bool:
     try:
-        files = (expand_home(name), Path(f"{as_prefix(name)}.idx"))
-        return any(file.is_file() for file in files) or re.fullmatch(r"builtin:\w+", name) is not None
+        path = expand_home(name)
+        if path.is_file() or path.is_dir() or Path(f"{as_prefix(name)}.idx").is_file():
+            return True
+        if (inner := without_form(name)) != name:
+            return _exists(inner) or any(glob.iglob(str(expand_home(inner)), recursive=True))  # noqa: PTH207
+        return re.fullmatch(r"builtin:\w+", name) is not None
     except OSError:  # a long blend is too long to be a file's name
         return False
 
 
-def matching_datasets(word: str) -> list[str]:
+def _matching_datasets(word: str) -> list[str]:
     """What a glob matches, each dataset once; or the word itself."""
     found = [] if _exists(word) else glob.glob(str(expand_home(word)), recursive=True)  # noqa: PTH207
-    names = {str(as_prefix(name)) for name in found if Path(name).is_file() and not name.endswith(RECORD_ENDING)}
-    return sorted(names) or [word]
+    files = (name for name in found if Path(name).is_file() and not name.endswith(RECORD_ENDING))
+    return sorted({name if names_shards(name) else str(as_prefix(name)) for name in files}) or [word]

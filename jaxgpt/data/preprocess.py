@@ -2,21 +2,30 @@
 
 import collections
 import contextlib
+import dataclasses
+import hashlib
 import itertools
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgpt.data.documents import Document
+from jaxgpt import __version__
+from jaxgpt.data.cache import file_stamp
+from jaxgpt.data.documents import Document, DocumentReader
 from jaxgpt.data.indexed import IndexedDataset, IndexedWriter, token_dtype
+from jaxgpt.data.jobs import Job, is_pipe, shares_of
+from jaxgpt.data.journal import Journal, Position
 from jaxgpt.data.record import Record, write_record
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.util.progress import show_tokenizing
 
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 4096
@@ -33,6 +42,7 @@ class _Piece(NamedTuple):
     context_tokens: int
     """The text starts with the end of the piece before it. This many tokens are that piece's."""
     is_last: bool
+    after: Position = Position()
 
 
 def available_cores() -> int:
@@ -50,26 +60,99 @@ def write_datasets(
     start_tokens: tuple[int, ...] = (),
 ) -> list[IndexedDataset]:
     """Tokenize each document into the dataset for its key. `source` names the input in errors."""
+    record = _record(tokenizer, append_eod, start_tokens)
+    with contextlib.ExitStack() as stack:
+        writers = [stack.enter_context(IndexedWriter(prefix, token_dtype(tokenizer.vocab_size))) for prefix in prefixes]
+        pieces = (piece for document in documents for piece in _pieces(document, tokenizer))
+        _write(pieces, writers, tokenizer, record, workers, lambda _: None)
+        _check_not_empty(writers, source)
+        return _commit(writers, record)
+
+
+def write_files(
+    files: Sequence[str],
+    prefixes: Sequence[Path],
+    tokenizer: Tokenizer,
+    reader: DocumentReader,
+    *,
+    file_format: str,
+    job: Job | None,
+    append_eod: bool,
+    workers: int,
+    source: str,
+    start_tokens: tuple[int, ...],
+) -> list[IndexedDataset]:
+    """The same for files, or one job's share of them. It goes on from where the same call was killed."""
+    record, shares = _record(tokenizer, append_eod, start_tokens), shares_of(files, job)
+    settings = [tokenizer.fingerprint, tokenizer.parse_special, record.appended_eod, start_tokens]
+    settings += [reader.keys, reader.skip_bad_lines, file_format]
+    if job:  # jobs may have their own copies of the files
+        inputs = [(Path(file).name, Path(file).stat().st_size) for file in files]
+        record = dataclasses.replace(record, jobs_fingerprint=_digest([settings, inputs]))
+    stamps = [uuid.uuid4().hex if is_pipe(share.file) else file_stamp(share.file) for share in shares]
+    key = _digest([__version__, settings, record.jobs_fingerprint, stamps])
+    with Journal(prefixes, token_dtype(tokenizer.vocab_size), key) as journal:
+        start, is_resumable = journal.position, not any(is_pipe(share.file) for share in shares)
+
+        def pieces() -> Iterator[_Piece]:
+            """A file is read again from its start, which takes little time beside tokenizing."""
+            reader.bad_lines = start.bad_lines
+            for number, share in enumerate(shares[start.file :], start.file):
+                bad_lines, skipped = reader.bad_lines, start.pieces if number == start.file else 0
+                of_file = (each for text in share.documents(reader, file_format) for each in _pieces(text, tokenizer))
+                for count, piece in enumerate(itertools.islice(of_file, skipped, None), skipped + 1):
+                    yield piece._replace(after=Position(number, count, bad_lines))
+
+        with show_tokenizing([share.file for share in shares[start.file :]]) as reader.on_bytes:
+            _write(
+                pieces(), journal.writers, tokenizer, record, workers, journal.save if is_resumable else lambda _: None
+            )
+        if not job:  # a job's share may be empty, and its output shows that it has run
+            _check_not_empty(journal.writers, source)
+        return _commit(journal.writers, record)
+
+
+def _digest(values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
+
+
+def _record(tokenizer: Tokenizer, append_eod: bool, start_tokens: tuple[int, ...]) -> Record:
     if append_eod and tokenizer.eod is None:
         raise UserError(
             f"The tokenizer {tokenizer.name} has no end-of-document token to append. "
             "Name one as eos_token in a tokenizer_config.json beside its tokenizer.json."
         )
-    eod = tokenizer.eod if append_eod else None
-    with contextlib.ExitStack() as stack:
-        dtype = token_dtype(tokenizer.vocab_size)
-        outputs = [_Output(stack.enter_context(IndexedWriter(prefix, dtype)), start_tokens, eod) for prefix in prefixes]
-        pool = ThreadPoolExecutor(workers)
-        stack.callback(pool.shutdown, cancel_futures=True)
-        pieces = (piece for document in documents for piece in _pieces(document, tokenizer))
-        for batch in _encoded(_batches(pieces), tokenizer, pool, ahead=2 * workers):
+    return Record.of(tokenizer, tokenizer.eod if append_eod else None, start_tokens)
+
+
+def _write(
+    pieces: Iterable[_Piece],
+    writers: Sequence[IndexedWriter],
+    tokenizer: Tokenizer,
+    record: Record,
+    workers: int,
+    on_written: Callable[[Position], None],
+) -> None:
+    outputs = [_Output(writer, record.prepended_bos, record.appended_eod) for writer in writers]
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for batch in filter(None, _encoded(_batches(pieces), tokenizer, pool, ahead=2 * workers)):
             for key, output in enumerate(outputs):
                 output.add([(piece, ids) for piece, ids in batch if piece.document.key == key])
-        if any(output.writer.tokens == 0 for output in outputs):
-            raise UserError(f"There are no tokens in {source}: no documents, or only empty ones. Check the input.")
-        datasets = [output.writer.commit() for output in outputs]
+            on_written(batch[-1][0].after)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _check_not_empty(writers: Sequence[IndexedWriter], source: str) -> None:
+    if any(writer.tokens == 0 for writer in writers):
+        raise UserError(f"There are no tokens in {source}: no documents, or only empty ones. Check the input.")
+
+
+def _commit(writers: Sequence[IndexedWriter], record: Record) -> list[IndexedDataset]:
+    datasets = [writer.commit() for writer in writers]
     for dataset in datasets:
-        write_record(dataset, Record.of(tokenizer, eod, start_tokens))
+        write_record(dataset, record)
     return datasets
 
 
@@ -78,7 +161,7 @@ class _Output:
         self.writer = writer
         self._beginning = np.array(start_tokens, writer.dtype)
         self._ending = np.array([] if eod is None else [eod], writer.dtype)
-        self._length = 0  # of the document that is not yet finished
+        self._length = writer.stored - writer.tokens  # of the document that is not yet finished
 
     def add(self, batch: list[tuple[_Piece, np.ndarray]]) -> None:
         tokens, lengths = [], []

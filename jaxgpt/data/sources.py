@@ -1,14 +1,10 @@
 """From a name in `data.path` to a checked dataset, tokenizing it first if it is text."""
 
 import collections
-import contextlib
 import functools
 import hashlib
-import io
 import logging
-import re
-import resource
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,21 +17,21 @@ from jaxgpt.data.document_ends import last_tokens, start_tokens_in
 from jaxgpt.data.documents import Document, DocumentReader, format_of
 from jaxgpt.data.indexed import IndexedDataset, as_prefix
 from jaxgpt.data.preprocess import available_cores, write_datasets
-from jaxgpt.data.record import Record, read_record, record_path
+from jaxgpt.data.record import RECORD_ENDING, Record, record_path
 from jaxgpt.data.samples import check_ids
+from jaxgpt.data.shard_files import find_shards, looks_like_list, names_shards
+from jaxgpt.data.sharded import open_shards, record_of
+from jaxgpt.data.tokenized import OnBytes, TokenizedFile, TokenizedShards, cut_text, read_shards
 from jaxgpt.data.tokenizer import Tokenizer, configured_tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.util.paths import expand_home
-from jaxgpt.util.progress import show_tokenizing
+from jaxgpt.util.progress import keep_alive, show_tokenizing
 
-_TEXT_DOCUMENTS = 1000
 _MANY_DATASETS = 20
 _FULLY_CHECKED_TOKENS = 1 << 24
 _CHECKED_TOKENS = 1 << 19  # of a larger dataset
 _BRIEFLY_CHECKED_TOKENS = 1 << 15  # of each one past the first many
 _WARNINGS_OF_A_KIND = 3
-
-_OnBytes = Callable[[int], None]
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +43,7 @@ class Sources:
         self.cache = Cache(data.cache_dir)
         self._data, self._vocab_size = data, vocab_size
         self._uses_eod = data.eod_mask_loss or data.reset_attention_mask or data.reset_position_ids
-        self._opened: dict[str, IndexedDataset] = {}
+        self._opened: dict[str, Dataset] = {}
         self._warnings: collections.Counter[str] = collections.Counter()
 
     @functools.cached_property
@@ -60,38 +56,64 @@ class Sources:
 
     def open(self, name: str) -> Dataset:
         if name not in self._opened:
-            if len(self._opened) == _MANY_DATASETS:
-                _allow_more_open_files()
-            self._opened[name] = self._locate(name)
-            self._check(name, self._opened[name])
+            if not names_shards(name):
+                dataset, is_stored = self._locate(name), is_indexed(name)
+            elif (shards := find_shards(name).reported()).kind == "text":
+                dataset, is_stored = self._tokenized_shards(name, shards.paths), False
+            else:
+                dataset, is_stored = open_shards(shards, self.cache), True
+            self._opened[name] = dataset
+            self._check(name, dataset, is_stored)
         return self._opened[name]
 
-    def _locate(self, name: str) -> IndexedDataset:
+    def _locate(self, name: str) -> Dataset:
+        def load(folder: Path) -> IndexedDataset:
+            return IndexedDataset(folder / "data", name)
+
         if name == "builtin:mock":
             settings = self.vocab_size, self.tokenizer.eod if self._uses_eod else None
-            load = functools.partial(_load, name)
             return self.cache.entry("mock", settings, lambda folder: write_mock(folder / "data", *settings), load)
         if name == "builtin:python":
             passages = python_passages()
             digest = hashlib.sha256("\0".join(passages).encode()).hexdigest()
-            return self._tokenized(name, [digest], lambda _: (Document((text,), name) for text in passages), True)
+            documents = (Document((text,), name) for text in passages)
+            return self._tokenized(name, [name], [digest], lambda *_: documents, True, load)
         if name.startswith("builtin:"):
             raise UserError(f"There is no {name}. The built-in data is builtin:python and builtin:mock.")
         if is_indexed(name):
             return IndexedDataset(name)
-        path = as_prefix(name)
-        if not path.is_file():
-            raise UserError(f"{name} is a folder or a pipe. Give a dataset's prefix, a file, or a glob of them.")
-        with path.open("rb") as file:
-            key = [hashlib.file_digest(file, "sha256").hexdigest(), format_of(name), self._data.json_key]
-        if format_of(name) == "text":
-            return self._tokenized(name, key, functools.partial(cut_text, str(path)), False)
-        reader = functools.partial(DocumentReader, [self._data.json_key])
-        return self._tokenized(name, key, lambda on_bytes: reader(on_bytes=on_bytes).read(str(path)), True)
+        if not (path := as_prefix(name)).is_file():
+            raise UserError(f"{name} is a pipe or a device. Give a dataset's prefix, a file or a folder.")
+        file, key = str(path), self._key_of(str(path))
+        if format_of(name) != "text":
+            reader = functools.partial(DocumentReader, [self._data.json_key])
+            return self._tokenized(name, [file], key, lambda _, told: reader(on_bytes=told).read(file), True, load)
+        if looks_like_list(path):
+            self._warn(
+                "%s begins with a file's name, but is read as text. For a list of shards, write list:%s.", name, name
+            )
+        load_cut = functools.partial(TokenizedFile, file)
+        return self._tokenized(name, [file], key, lambda _, told: cut_text(file, told), False, load_cut)
+
+    def _tokenized_shards(self, name: str, paths: Sequence[str]) -> Dataset:
+        documents = functools.partial(read_shards, paths, self._data.json_key)
+        load = functools.partial(TokenizedShards, name, paths)
+        return self._tokenized(name, paths, list(map(self._key_of, paths)), documents, True, load)
+
+    def _key_of(self, path: str) -> list[str]:
+        keep_alive()
+        with Path(path).open("rb") as file:
+            return [hashlib.file_digest(file, "sha256").hexdigest(), format_of(path), self._data.json_key]
 
     def _tokenized(
-        self, name: str, key: list[str], documents: Callable[[_OnBytes], Iterable[Document]], append_eod: bool
-    ) -> IndexedDataset:
+        self,
+        name: str,
+        paths: Sequence[str],
+        key: object,
+        documents: Callable[[Path, OnBytes], Iterable[Document]],
+        append_eod: bool,
+        load: Callable[[Path], Dataset],
+    ) -> Dataset:
         tokenizer = self.tokenizer
         append_eod = append_eod and tokenizer.eod is not None
         start = tokenizer.with_bos("data.prepend_bos").start_tokens if self._data.prepend_bos else ()
@@ -99,9 +121,9 @@ class Sources:
         def build(folder: Path) -> None:
             logger.info("Tokenizing %s, once, into %s.", name, self.cache.folder)
             prefixes, workers = [folder / "data"], available_cores()
-            with show_tokenizing([str(expand_home(name))]) as on_bytes:
+            with show_tokenizing(paths) as on_bytes:
                 write_datasets(
-                    documents(on_bytes),
+                    documents(folder, on_bytes),
                     prefixes,
                     tokenizer,
                     append_eod=append_eod,
@@ -112,13 +134,16 @@ class Sources:
 
         definition = hashlib.sha256(b"".join(tokenizer.files().values())).hexdigest()
         settings = [key, tokenizer.vocabulary_fingerprint, definition, tokenizer.eod, *start]
-        return self.cache.entry("tokens", settings, build, functools.partial(_load, name))
+        return self.cache.entry("tokens", settings, build, load)
 
-    def _check(self, name: str, dataset: IndexedDataset) -> None:
+    def _check(self, name: str, dataset: Dataset, is_stored: bool) -> None:
         """Catch a wrong tokenizer now. Every sample is checked again as it is read."""
-        record = read_record(dataset) if is_indexed(name) else None
+        record = record_of(dataset) if is_stored else None
         if record:
             self._check_record(name, dataset, record)
+        if dataset.is_continuous or dataset.files[1:]:
+            for file in dataset.files:
+                check_ids(file.extremes, self.vocab_size, f"{file.name}, read as {file.dtype.name},")
         checked = dataset.tokens if dataset.tokens <= _FULLY_CHECKED_TOKENS else _CHECKED_TOKENS
         head = dataset.stretch(0, checked if len(self._opened) <= _MANY_DATASETS else _BRIEFLY_CHECKED_TOKENS)
         check_ids(head, self.vocab_size, name)
@@ -131,20 +156,21 @@ class Sources:
                 f"{name} holds ids up to {head.max()}, so the tokenizer {self.tokenizer.name} did not make it, and "
                 "the end-of-document settings would act on the wrong token. Set data.tokenizer to the dataset's."
             )
-        if is_indexed(name):
+        if is_stored and not dataset.is_continuous:
             self._check_start(name, dataset, record)
-        if is_indexed(name) or self._uses_eod:
-            self._check_end(name, dataset, record, head)
+        if is_stored or self._uses_eod:
+            self._check_end(name, dataset, record, head, is_stored and not dataset.is_continuous)
 
-    def _check_record(self, name: str, dataset: IndexedDataset, record: Record) -> None:
+    def _check_record(self, name: str, dataset: Dataset, record: Record) -> None:
         tokenizer = self.tokenizer
         # The null tokenizer says nothing of what ids mean.
         is_null = "null" in (record.tokenizer_kind, tokenizer.kind)
         if not (record.vocab_size <= tokenizer.vocab_size if is_null else record.matches(tokenizer)):
+            records = record_path(dataset) if isinstance(dataset, IndexedDataset) else f"its *{RECORD_ENDING} files"
             raise UserError(
                 f"{name} was made with the tokenizer {record.tokenizer} ({record.tokenizer_kind}, {record.vocab_size} "
                 f"ids), and this run's differs: {tokenizer.name} ({tokenizer.vocab_size} ids). Set "
-                f"data.tokenizer to the former, or preprocess again. If their ids agree, delete {record_path(dataset)}."
+                f"data.tokenizer to the former, or preprocess again. If their ids agree, delete {records}."
             )
         if is_null and self._uses_eod and record.appended_eod not in (None, tokenizer.eod):
             raise UserError(
@@ -159,7 +185,7 @@ class Sources:
                 *(name, record.tokenizer),
             )
 
-    def _check_start(self, name: str, dataset: IndexedDataset, record: Record | None) -> None:
+    def _check_start(self, name: str, dataset: Dataset, record: Record | None) -> None:
         found = start_tokens_in(dataset, record, self.tokenizer)
         if found and not self._data.prepend_bos:
             self._warn(
@@ -175,14 +201,14 @@ class Sources:
                 name,
             )
 
-    def _check_end(self, name: str, dataset: IndexedDataset, record: Record | None, head: np.ndarray) -> None:
+    def _check_end(self, name: str, dataset: Dataset, record: Record | None, head: np.ndarray, has_ends: bool) -> None:
         eod, appended = self.tokenizer.eod, record.appended_eod if record else None
         if eod is None or appended == eod or (appended is None and eod in head):
             return
         if eod in (ends := last_tokens(dataset)):
             return
         fix = "" if appended is not None else " `jaxgpt preprocess --append-eod` adds it."
-        if appended is not None or (is_indexed(name) and not record and len(ends) > 1 and len(set(ends)) == 1):
+        if appended is not None or (has_ends and not record and len(ends) > 1 and len(set(ends)) == 1):
             flag = f" (--null-tokenizer-eod-id {ends[0]} in Megatron's flags)" * (self.tokenizer.kind == "null")
             fix += f" Its documents end with {ends[0]}: if that is their end token, set data.eod_id={ends[0]}{flag}."
         absence = f"never occurs in the {len(head):,} tokens of {name} that were checked"
@@ -203,46 +229,14 @@ class Sources:
 
 
 def is_indexed(name: str) -> bool:
-    """Whether a name in `data.path` stands for an indexed dataset, rather than for text or built-in data."""
+    """Whether a name in `data.path` stands for one indexed dataset, rather than for shards, text or built-in data."""
     path = as_prefix(name)
     names_index = Path(f"{path}.idx").is_file() or path != expand_home(name) or not path.exists()
-    return names_index and not name.startswith("builtin:")
+    return names_index and not name.startswith("builtin:") and not names_shards(name)
 
 
-def _allow_more_open_files() -> None:
-    """Each dataset of a blend keeps a few files open, and the usual soft limit is 1024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def cut_text(path: str, on_bytes: _OnBytes) -> Iterator[Document]:
-    """A plain text file as about a thousand documents of like size, cut at line ends, so that it can be split."""
-    total = sum(map(len, DocumentReader(on_bytes=lambda _: on_bytes(0)).text_blocks(path)))
-    lines: list[str] = []
-    position = passed = 0
-    for block in DocumentReader(on_bytes=on_bytes).text_blocks(path):
-        for line in io.StringIO(block, newline=""):
-            for stretch in _stretches(line, total):
-                lines.append(stretch)
-                position += len(stretch)
-                if (mark := position * _TEXT_DOCUMENTS // total) > passed:
-                    yield Document(("".join(lines),), path)
-                    lines, passed = [], mark
-
-
-def _stretches(line: str, total: int) -> Iterator[str]:
-    """A line that is a large part of its file is cut before spaces: a file with no line ends must split too."""
-    start = 0
-    if len(line) > max(total // 100, 4096):
-        size, space = max(total // _TEXT_DOCUMENTS // 4, 256), re.compile(r"\s")
-        while start + 2 * size < len(line):
-            found = space.search(line, start + size, start + 2 * size)
-            stop = found.start() if found else start + size
-            yield line[start:stop]
-            start = stop
-    yield line[start:]
-
-
-def _load(name: str, folder: Path) -> IndexedDataset:
-    return IndexedDataset(folder / "data", name)
+def indexed_prefixes(name: str) -> list[str]:
+    """The indexed datasets that a source is made of, if any."""
+    if names_shards(name) and (shards := find_shards(name)).kind == "indexed":
+        return shards.paths
+    return [name] if is_indexed(name) else []

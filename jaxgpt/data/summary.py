@@ -4,26 +4,28 @@ from typing import Any
 
 import numpy as np
 
+from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.indexed import IndexedDataset
-from jaxgpt.data.record import read_record
+from jaxgpt.data.sharded import ShardedDataset, record_of
 
 _CHUNK = 4_000_000
 
 
-def summarise(dataset: IndexedDataset) -> dict[str, Any]:
+def summarise(dataset: Dataset) -> dict[str, Any]:
     """To bound memory, the percentiles of a very large dataset are those of evenly spaced sequences."""
-    record, lengths = read_record(dataset), None
-    if len(dataset):
+    record, lengths = record_of(dataset), None
+    if len(dataset) and not dataset.is_continuous:
         spread = dataset.lengths[:: 1 + len(dataset) // _CHUNK]
         median, p90, p99 = np.percentile(spread, [50, 90, 99], method="lower").tolist()
         low, high = int(dataset.lengths.min()), int(dataset.lengths.max())
         mean = round(dataset.tokens / len(dataset), 1)
         lengths = {"min": low, "mean": mean, "median": median, "p90": p90, "p99": p99, "max": high}
-    chunks = (dataset.boundaries[start : start + _CHUNK + 1] for start in range(0, dataset.documents, _CHUNK))
+    indexed = dataset if isinstance(dataset, IndexedDataset | ShardedDataset) else None
     return {
-        "prefix": str(dataset.prefix),
-        "documents": dataset.documents,
-        "empty_documents": sum(int(np.count_nonzero(np.diff(chunk) == 0)) for chunk in chunks),
+        "prefix": dataset.name,
+        "shards": len(dataset.files),
+        "documents": None if indexed is None else indexed.documents,
+        "empty_documents": None if indexed is None else indexed.empty_documents,
         "sequences": len(dataset),
         "tokens": dataset.tokens,
         "dtype": dataset.dtype.name,
@@ -36,7 +38,11 @@ def summarise(dataset: IndexedDataset) -> dict[str, Any]:
 
 
 def as_text(summary: dict[str, Any]) -> str:
-    rows = {name: summary[name] for name in ("prefix", "documents", "sequences", "tokens", "dtype")}
+    rows = {name: summary[name] for name in ("prefix", "shards", "documents", "sequences", "tokens", "dtype")}
+    if summary["shards"] == 1:
+        del rows["shards"]
+    if summary["documents"] is None:
+        rows["documents"] = "not marked in a flat file"
     if summary["empty_documents"]:
         rows["documents"] = f"{summary['documents']} ({summary['empty_documents']} empty)"
     if summary["lengths"]:

@@ -8,7 +8,7 @@ import pytest
 from jaxgpt.cluster import host_memory
 from jaxgpt.data import limits
 from jaxgpt.errors import UserError
-from tests.data.support import counting_dataset, run_data
+from tests.data.support import counting_dataset, everything, run_data
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +68,6 @@ def test_more_datasets_than_may_be_open():
     try:
         for descriptor in spare:
             os.close(descriptor)
-        with pytest.raises(UserError, match="Each of the 15 datasets keeps a file open"):
-            run_data("many/*")
+        assert everything(run_data("many/*", train=15 * 62).train).max() == 1013
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
