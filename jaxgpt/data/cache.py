@@ -6,6 +6,8 @@ import fcntl
 import hashlib
 import json
 import logging
+import os
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,6 +23,7 @@ from jaxgpt.util.paths import local_path, remove, user_cache
 from jaxgpt.util.progress import keep_alive
 
 CACHE_FORMAT = 2  # format 1 had no checksums, so its entries are left alone and unread
+ENTRY_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}(\.lock|\.[0-9a-f]{8}\.partial)?")
 
 _CHECKSUMS = "checksums.json"
 _NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -114,11 +117,11 @@ class Cache:
 def file_stamp(path: str) -> list[str | int] | None:
     """A key that changes when a file does, for files too large to hash. No program can put back a change time."""
     try:
-        status = Path(path).stat()
+        status = os.stat(path)  # noqa: PTH116 (pathlib would take seconds over 10,000 shards)
     except FileNotFoundError:
         return None
     keep_alive()
-    return [str(Path(path).absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return [os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # noqa: PTH100
 
 
 @contextlib.contextmanager

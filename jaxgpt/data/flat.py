@@ -89,7 +89,7 @@ def _read_header(path: Path) -> tuple[np.dtype, int, int] | None:
         if len(shape) not in (1, 2) or (by_columns and min(shape) > 1):
             order = " in Fortran's order" * by_columns
             raise UserError(f"{path} has the shape {shape}{order}. Save it flat, as `array.ravel()` gives it.")
-        return dtype, file.tell(), math.prod(shape)
+        return np.dtype(dtype.str), file.tell(), math.prod(shape)
 
 
 def _open_raw(path: Path, stated: np.dtype | None) -> TokenFile:

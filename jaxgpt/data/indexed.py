@@ -222,7 +222,7 @@ class IndexedWriter(contextlib.ExitStack):
         return iter(lambda: self._lengths.read(1 << 20), b"")
 
     def _open_partial(self, path: Path, size: int) -> IO[bytes]:
-        self.callback(lambda: self.keeps_partial_files or path.unlink(missing_ok=True))
+        self.callback(lambda: None if self.keeps_partial_files else path.unlink(missing_ok=True))
         file = self.enter_context(path.open("r+b" if path.exists() else "w+b"))
         file.truncate(size)  # which also gives a new table its first entry, 0
         file.seek(size)

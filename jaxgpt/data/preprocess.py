@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgpt import __version__
 from jaxgpt.data.cache import file_stamp
 from jaxgpt.data.documents import Document, DocumentReader
 from jaxgpt.data.indexed import IndexedDataset, IndexedWriter, token_dtype
@@ -26,6 +25,7 @@ from jaxgpt.data.record import Record, write_record
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.util.progress import show_tokenizing
+from jaxgpt.version import __version__
 
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 4096

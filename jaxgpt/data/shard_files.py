@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 
+from jaxgpt.data.cache import ENTRY_NAME
 from jaxgpt.data.flat import has_llmc_header
 from jaxgpt.data.indexed import as_prefix
 from jaxgpt.data.jobs import missing_jobs
@@ -189,13 +190,20 @@ def _walk(top: Path, shards: Shards) -> Iterator[str]:
     visited = set()
     for folder, inner, files in os.walk(top, onerror=fail, followlinks=True):
         keep_alive()
-        inner[:] = sorted((name for name in inner if not name.startswith(".")), key=os.fsencode)
+        # People keep the cache beside their data, and it holds datasets too.
+        is_cache = any(name.endswith(".lock") and ENTRY_NAME.fullmatch(name) for name in files)
+        inner[:], files = (_visible(names, is_cache) for names in (inner, files))
         if (real := Path(folder).resolve()) in visited:
             shards.warnings.append(f"{folder} is a second way to {real}, which is read once.")
             inner.clear()
         else:
             visited.add(real)
-            yield from (str(Path(folder, name)) for name in files if not name.startswith("."))
+            yield from (f"{folder}/{name}" for name in files)
+
+
+def _visible(names: list[str], is_cache: bool) -> list[str]:
+    shown = (name for name in names if not name.startswith(".") and not (is_cache and ENTRY_NAME.fullmatch(name)))
+    return sorted(shown, key=os.fsencode)
 
 
 def _matches(folder: Path, pattern: str, shards: Shards) -> list[str]:

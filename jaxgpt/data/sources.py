@@ -16,6 +16,7 @@ from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.document_ends import last_tokens, start_tokens_in
 from jaxgpt.data.documents import Document, DocumentReader, format_of
 from jaxgpt.data.indexed import IndexedDataset, as_prefix
+from jaxgpt.data.jobs import job_series, missing_jobs
 from jaxgpt.data.preprocess import available_cores, write_datasets
 from jaxgpt.data.record import RECORD_ENDING, Record, record_path
 from jaxgpt.data.samples import check_ids
@@ -44,6 +45,7 @@ class Sources:
         self._data, self._vocab_size = data, vocab_size
         self._uses_eod = data.eod_mask_loss or data.reset_attention_mask or data.reset_position_ids
         self._opened: dict[str, Dataset] = {}
+        self._series: set[str] = set()
         self._warnings: collections.Counter[str] = collections.Counter()
 
     @functools.cached_property
@@ -81,6 +83,7 @@ class Sources:
         if name.startswith("builtin:"):
             raise UserError(f"There is no {name}. The built-in data is builtin:python and builtin:mock.")
         if is_indexed(name):
+            self._check_jobs(as_prefix(name))
             return IndexedDataset(name)
         if not (path := as_prefix(name)).is_file():
             raise UserError(f"{name} is a pipe or a device. Give a dataset's prefix, a file or a folder.")
@@ -160,6 +163,14 @@ class Sources:
             self._check_start(name, dataset, record)
         if is_stored or self._uses_eod:
             self._check_end(name, dataset, record, head, is_stored and not dataset.is_continuous)
+
+    def _check_jobs(self, prefix: Path) -> None:
+        """A glob with no weight makes each job's output a source of its own."""
+        if (series := job_series(str(prefix))) and series not in self._series:
+            self._series.add(series)
+            beside = (str(path)[:-4] for path in prefix.parent.glob("*.idx"))
+            if fault := missing_jobs([other for other in beside if job_series(other) == series]):
+                self._warn("%s", fault)
 
     def _check_record(self, name: str, dataset: Dataset, record: Record) -> None:
         tokenizer = self.tokenizer

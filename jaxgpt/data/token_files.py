@@ -37,7 +37,8 @@ class TokenFile:
         descriptor = _Descriptor(path)
         self.size = os.fstat(descriptor.number).st_size
         self.tokens = (self.size - header) // dtype.itemsize
-        self._checksum = zlib.crc32(probe := self._probe(descriptor))
+        probe = self._probe(descriptor)
+        self._checksum = zlib.crc32(probe.data)
         self.extremes = np.array([probe.min(initial=0), probe.max(initial=0)])
         """The least and greatest of a few of its ids."""
         self._keep(descriptor)
@@ -62,7 +63,8 @@ class TokenFile:
     def _reopen(self) -> _Descriptor:
         """Its time is not compared: people touch files to save them from a cluster's purge."""
         descriptor = _Descriptor(self._path)
-        if os.fstat(descriptor.number).st_size != self.size or zlib.crc32(self._probe(descriptor)) != self._checksum:
+        size, checksum = os.fstat(descriptor.number).st_size, zlib.crc32(self._probe(descriptor).data)
+        if (size, checksum) != (self.size, self._checksum):
             raise UserError(f"{self.name} has changed while in use. Put it back, and start again.")
         self._keep(descriptor)
         return descriptor

@@ -159,6 +159,8 @@ def test_jobs_that_do_not_fit_together_are_named(preprocess, command):
     for words in (["list:some.txt"], Path("web").iterdir()):
         command("data", "merge", *words, "--output-prefix", "merged")
         assert "lacks the output of job 2" in command.log
+    command("data", "samples", "--config.data.train_path=web/*.idx")
+    assert command.log.count("lacks the output of job 2") == 1
     Path("in/b.jsonl").write_text(json_lines(["late"]))
     job("2/3")
     with pytest.raises(UserError, match=r"part_job00002of00003_text_document had different inputs"):

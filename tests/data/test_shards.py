@@ -212,7 +212,7 @@ def test_raw_shards_are_tokenized_as_preprocess_does_it(preprocess):
     pyarrow.parquet.write_table(pyarrow.table({"text": ["row"]}), "raw/deep/d.parquet")
     preprocess("--input", "raw/**/*", "--append-eod")
     Path("raw/dataset_info.json").write_text("{\n}")
-    dataset = opened("raw")
+    dataset = opened("raw", data__cache_dir="raw/cache")
     assert dataset.fingerprint == opened("out_text_document").fingerprint
     assert list(map(dataset.place, range(4))) == [
         *("raw/a.jsonl, document 1", "raw/a.jsonl, document 3"),
