@@ -15,7 +15,10 @@ from jaxgpt.data.token_files import JoinedFiles, TokenFile
 from jaxgpt.errors import UserError
 
 _LLMC_HEADER_BYTES = 1024  # of int32: a magic number, a version, the number of tokens, and zeros
-_LLMC_TYPES = {struct.pack("<2i", 20240520, 1): np.dtype("<u2"), struct.pack("<2i", 20240801, 7): np.dtype("<u4")}
+_LLMC_TYPES: dict[bytes, np.dtype] = {
+    struct.pack("<2i", 20240520, 1): np.dtype("<u2"),
+    struct.pack("<2i", 20240801, 7): np.dtype("<u4"),
+}
 _FEWEST_SEQUENCES = 1000
 _LONGEST_SEQUENCE = 1 << 16
 _LARGEST_ID = 1 << 24
@@ -89,7 +92,7 @@ def _read_header(path: Path) -> tuple[np.dtype, int, int] | None:
         if len(shape) not in (1, 2) or (by_columns and min(shape) > 1):
             order = " in Fortran's order" * by_columns
             raise UserError(f"{path} has the shape {shape}{order}. Save it flat, as `array.ravel()` gives it.")
-        return np.dtype(dtype.str), file.tell(), math.prod(shape)
+        return dtype, file.tell(), math.prod(shape)
 
 
 def _open_raw(path: Path, stated: np.dtype | None) -> TokenFile:
