@@ -33,9 +33,10 @@ SETTINGS = {
 }
 
 
-def start(folder: Path, run: str, path: str, step: int, samples: int, skip: int = 0) -> str:
+def start(folder: Path, run: str, path: str, step: int, samples: int, skip: int = 0, cold: bool = True) -> str:
     """Trains one step, which is the run's `step`. The peak is that of the whole process, its save included."""
-    shutil.rmtree(folder / "cache", ignore_errors=True)
+    if cold:
+        shutil.rmtree(folder / "cache", ignore_errors=True)
     settings = SETTINGS | {"data.path": path, "data.cache_dir": "cache", "train.samples": samples}
     settings |= {"train.exit_at_iter": step} | ({"train.skip_samples": f"0-{skip}"} if skip else {})
     flags = [f"--config.{key}={value}" for key, value in settings.items()]

@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxgpt.cli.arguments import add_config_arguments, config_from
@@ -24,13 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="{info,merge,samples}")
 
     info = actions.add_parser("info", help="documents, tokens, dtype and lengths of a dataset")
-    info.add_argument("prefix", help="a dataset's prefix, or either of its files")
+    info.add_argument("prefix", help="a dataset's prefix, a flat file, or a folder, glob or list:FILE of shards")
     info.add_argument("--json", action="store_true", help="print one JSON object")
 
     merge = actions.add_parser("merge", help="join datasets into one")
-    merge.add_argument("prefixes", nargs="*", metavar="PREFIX", help="datasets, globs, or folders of datasets")
+    merge.add_argument(
+        "prefixes", nargs="*", metavar="PREFIX", help="datasets, flat files, folders, globs or list:FILE"
+    )
     merge.add_argument("--input", nargs="+", action="extend", default=[], help="the same, as Megatron spells it")
-    merge.add_argument("--output-prefix", "--output", required=True, metavar="P", help="write P.bin and P.idx")
+    merge.add_argument(
+        "--output-prefix", "--output", required=True, metavar="P", help="write P.bin and P.idx, or P.npy"
+    )
     merge.add_argument("--json", action="store_true", help="print one JSON object")
 
     samples = actions.add_parser("samples", help="the samples as training sees them, a JSON array of ids on each line")
@@ -54,35 +57,18 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _describe(args: argparse.Namespace) -> None:
-    from jaxgpt.data.indexed import IndexedDataset, as_prefix
-    from jaxgpt.data.merge import merge_datasets
+    from jaxgpt.data.cache import Cache
+    from jaxgpt.data.indexed import as_prefix
+    from jaxgpt.data.merge import merge_sources
+    from jaxgpt.data.sharded import open_stored
     from jaxgpt.data.summary import as_text, summarise
 
     if args.action == "info":
-        dataset = IndexedDataset(args.prefix)
+        dataset = open_stored(args.prefix, Cache(None))
     else:
         prefix = as_prefix(local_path(args.output_prefix, "--output-prefix"))
-        dataset = merge_datasets(_datasets_named([*args.prefixes, *args.input]), prefix)
+        dataset = merge_sources([*args.prefixes, *args.input], prefix)
     show(json.dumps(summarise(dataset)) if args.json else as_text(summarise(dataset)))
-
-
-def _datasets_named(words: list[str]) -> list[str]:
-    from jaxgpt.data.indexed import as_prefix
-    from jaxgpt.data.paths import matching_datasets
-    from jaxgpt.data.record import RECORD_ENDING
-
-    names: list[str] = []
-    for word in words:
-        if Path(word).is_dir() and not Path(f"{word}.idx").is_file():
-            if not (found := sorted(Path(word).glob("*.idx"))):
-                raise UserError(f"The folder {word} holds no .idx files. Name the datasets to merge.")
-            names += map(str, found)
-        elif not word.endswith(RECORD_ENDING):
-            names += matching_datasets(word)
-    if not names:
-        raise UserError("Name the datasets to merge, as in `jaxgpt data merge a b --output-prefix both`.")
-    # A shell's glob names each dataset by its .bin file and again by its .idx file.
-    return [str(as_prefix(name)) for name in names if not (name.endswith(".bin") and f"{name[:-4]}.idx" in names)]
 
 
 def _print_samples(args: argparse.Namespace) -> None:

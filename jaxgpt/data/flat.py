@@ -46,8 +46,8 @@ class FlatDataset(Dataset):
     def stretch(self, start: int, count: int) -> np.ndarray:
         return self._joined.stretch(start, count)
 
-    def place(self, sequence: int) -> str:
-        file, offset = self._joined.locate(int(self._starts[sequence]))
+    def place(self, sequence: int, within: int = 0) -> str:
+        file, offset = self._joined.locate(int(self._starts[sequence]) + within)
         return f"{file.name}, from token {offset}"
 
     def release_pages(self) -> None:

@@ -1,7 +1,6 @@
 """The training, validation and test samples of a run."""
 
 import dataclasses
-import errno
 import hashlib
 import logging
 import os
@@ -200,7 +199,8 @@ def _parts(names: list[str], sources: Sources, split: str, shares: str | None) -
         return []
     parts = []
     for name in names:
-        dataset = _open(sources, name, len(names))
+        keep_alive()
+        dataset = sources.open(name)
         if dataset.tokens == 0:
             raise UserError(f"The dataset {name} has no tokens. Preprocess it again, or leave it out.")
         parts.append(DatasetSplit(name, dataset, round(low * len(dataset)), round(high * len(dataset))))
@@ -218,19 +218,6 @@ def _parts(names: list[str], sources: Sources, split: str, shares: str | None) -
             )
         dataset.release_pages()
     return parts
-
-
-def _open(sources: Sources, name: str, among: int) -> Dataset:
-    keep_alive()
-    try:
-        return sources.open(name)
-    except OSError as error:
-        if error.errno != errno.EMFILE:
-            raise
-        raise UserError(
-            f"Each of the {among:,} datasets keeps a file open, and this process may not open so many. "
-            "Raise `ulimit -Hn`, or join some with `jaxgpt data merge`."
-        ) from error
 
 
 def _warn_of_repeats(parts: list[DatasetSplit], key: str) -> None:

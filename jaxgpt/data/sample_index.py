@@ -127,7 +127,8 @@ class Shuffle:
         part, count = self.part, self.part.stop - self.part.start
         documents = np.tile(np.arange(part.start, part.stop, dtype=index_dtype(part.stop)), self.stops[-1])
         for first, last in itertools.pairwise(itertools.chain([0], self.stops)):
-            for_documents.shuffle(documents[first * count : last * count])
+            if not part.dataset.is_continuous:
+                for_documents.shuffle(documents[first * count : last * count])
             keep_alive()
         windows = np.arange(self.samples, dtype=index_dtype(self.samples))
         for low, high in itertools.pairwise(itertools.chain([0], map(self.windows_in, self.stops))):

@@ -9,6 +9,7 @@ import numpy as np
 from jaxgpt.data.blend import most_taken
 from jaxgpt.data.blend_index import BlendIndex
 from jaxgpt.data.cache import Cache
+from jaxgpt.data.flat import FlatDataset
 from jaxgpt.data.limits import check_samples
 from jaxgpt.data.marks import UNSCORED, ids_of
 from jaxgpt.data.order import Phase, places_of, shares_of
@@ -78,9 +79,11 @@ class Samples:
     def origin(self, sample_number: int) -> tuple[str, list[tuple[int, str]]]:
         """Its source; and for each document in it, where that begins in the sample and where it is from."""
         ((key, (_, samples)),) = self._locate(np.array([sample_number])).items()
-        part, (sequences, _, counts) = self.parts[key[0]], self._indexes[key].pieces(samples)
+        part, (sequences, within, counts) = self.parts[key[0]], self._indexes[key].pieces(samples)
         if part.is_packed:
             return part.name, part.dataset.places(int(sequences[0]))
+        if isinstance(part.dataset, FlatDataset):
+            return part.name, [(0, part.dataset.place(int(sequences[0]), int(within[0])))]
         starts = (np.cumsum(counts) - counts).tolist()
         return part.name, list(zip(starts, map(part.dataset.place, sequences.tolist()), strict=True))
 

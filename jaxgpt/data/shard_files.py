@@ -121,8 +121,8 @@ def _parse(name: str) -> tuple[np.dtype | None, bool, str]:
 
 
 def _is_prefix(name: str) -> bool:
-    """A last slash chooses a folder over a dataset of the same name."""
-    return Path(f"{as_prefix(name)}.idx").is_file() and not (name.endswith("/") and expand_home(name).is_dir())
+    """A dataset goes before a folder of the same name, which `NAME/**` stands for."""
+    return Path(f"{as_prefix(name)}.idx").is_file()
 
 
 def _kind(file: str, dtype: np.dtype | None) -> Kind:
@@ -164,7 +164,7 @@ def _found(folder: Path, word: str, shards: Shards) -> list[str]:
     """The shards that one word stands for, each indexed dataset by its .idx file."""
     keep_alive()
     path = folder / expand_home(word)
-    if _is_prefix(f"{path}{'/' * word.endswith('/')}"):
+    if _is_prefix(str(path)):
         return [f"{as_prefix(path)}.idx"]
     if path.is_file():
         return [str(path)]

@@ -78,8 +78,8 @@ class _LeastSeenFirst(Shuffle):
 
         documents, windows = map(super().arrays().__getitem__, ("documents", "windows"))
         seen = seen_before(origins[documents] + lengths[documents]) - seen_before(origins[documents])
-        # Untouched documents lie together, so that few samples mix them with others.
-        order = np.argsort(seen / np.maximum(lengths[documents], 1), kind="stable")
+        # Untouched documents lie together, so that few samples mix them with others. A flat file stays one text.
+        order = np.argsort(seen / np.maximum(lengths[documents], 1) * (not dataset.is_continuous), kind="stable")
         documents, seen = documents[order], np.cumsum(seen[order])
         ends = np.cumsum(lengths[documents])
         cuts = np.arange(self.samples + 1) * size + 1  # a sample's targets begin at its second token

@@ -83,7 +83,9 @@ class Sources:
         if name.startswith("builtin:"):
             raise UserError(f"There is no {name}. The built-in data is builtin:python and builtin:mock.")
         if is_indexed(name):
-            self._check_jobs(as_prefix(name))
+            self._check_jobs(prefix := as_prefix(name))
+            if name.endswith("/") and prefix.is_dir():
+                self._warn("%s is read as the dataset %s.idx. For the folder, write \"1 '%s**'\".", name, prefix, name)
             return IndexedDataset(name)
         if not (path := as_prefix(name)).is_file():
             raise UserError(f"{name} is a pipe or a device. Give a dataset's prefix, a file or a folder.")

@@ -10,11 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxgpt.data.cache import Cache
+from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.document_ends import start_tokens_in
 from jaxgpt.data.documents import DocumentReader, expand, format_of
 from jaxgpt.data.indexed import IndexedDataset, as_prefix
 from jaxgpt.data.preprocess import available_cores, write_datasets
-from jaxgpt.data.record import read_record, record_path
+from jaxgpt.data.record import RECORD_ENDING, record_path
+from jaxgpt.data.shard_files import names_shards, without_form
+from jaxgpt.data.sharded import open_stored, record_of
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network
@@ -28,18 +32,21 @@ _WINDOWS_AT_ONCE = 1024
 
 
 @contextlib.contextmanager
-def open_tokens(path: str, tokenizer: Tokenizer, key: str = "text") -> Iterator[IndexedDataset]:
-    """An indexed dataset as it is, a text file as one document, or JSON Lines with an end token after each line.
+def open_tokens(path: str, tokenizer: Tokenizer, key: str = "text") -> Iterator[Dataset]:
+    """Tokens as they are stored, a text file as one document, or JSON Lines with an end token after each line.
 
     Text begins with the model's start token, if it has one.
     """
     prefix = as_prefix(path)
-    if Path(f"{prefix}.idx").is_file() or prefix != expand_home(path):
-        dataset = IndexedDataset(prefix)
-        if (record := read_record(dataset)) and not record.matches(tokenizer):
+    # A bare glob stands for files of text.
+    is_source = names_shards(path) and (expand_home(path).exists() or without_form(path) != path)
+    if is_source or Path(f"{prefix}.idx").is_file() or prefix != expand_home(path):
+        dataset = open_stored(path, Cache(None)) if is_source else IndexedDataset(prefix)
+        if (record := record_of(dataset)) and not record.matches(tokenizer):
+            note = record_path(dataset) if isinstance(dataset, IndexedDataset) else f"its {RECORD_ENDING} files"
             raise UserError(
                 f"{path} was made with the tokenizer {record.tokenizer}, and the model's differs ({tokenizer.name}). "
-                f"Give the text itself, or preprocess it again. If their ids agree, delete {record_path(dataset)}."
+                f"Give the text itself, or preprocess it again. If their ids agree, delete {note}."
             )
         if start_tokens_in(dataset, record, tokenizer) not in (None, tokenizer.start_tokens):
             had, have = ("with", "without") if tokenizer.start_tokens else ("without", "with")
@@ -78,7 +85,7 @@ def check_windows(tokens: int, context: int, stride: int, longest: int) -> None:
 
 def evaluate_perplexity(
     network: Network,
-    dataset: IndexedDataset,
+    dataset: Dataset,
     tokens: int,
     context: int,
     stride: int,

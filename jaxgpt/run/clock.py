@@ -37,7 +37,7 @@ class Clock:
     lead: int = 0
     """How far the clock is ahead of tokens / sequence length. Only a change that was not recounted moves it."""
     scale: float = 1.0
-    """The clock's samples for each that the settings name, which keep the length that they had before any recounting."""
+    """The clock's samples for each that the settings name: those keep the length from before any recounting."""
     ratio: float = 1.0
     """Of this start's recounting."""
 

@@ -11,7 +11,7 @@ from jaxgpt.data.document_ends import start_tokens_in
 from jaxgpt.data.indexed import IndexedDataset
 from jaxgpt.data.paths import parse_paths
 from jaxgpt.data.record import read_record
-from jaxgpt.data.sources import is_indexed
+from jaxgpt.data.sources import indexed_prefixes
 from jaxgpt.data.tokenizer import Tokenizer, configured_tokenizer, load_tokenizer
 from jaxgpt.data.tokenizer_types import special_ids
 from jaxgpt.errors import UserError
@@ -112,8 +112,8 @@ def _start_in_data(data: DataConfig, tokenizer: Tokenizer) -> tuple[int, ...] | 
     found = set()
     with contextlib.suppress(UserError):  # reported when the data is opened
         names, _ = parse_paths(data.train_path or data.path or "builtin:mock", "data.path")
-        for name in [name for name in names if is_indexed(name)][:_DATASETS_ASKED]:
-            dataset = IndexedDataset(name)
+        for prefix in [each for name in names for each in indexed_prefixes(name)][:_DATASETS_ASKED]:
+            dataset = IndexedDataset(prefix)
             found.add(start_tokens_in(dataset, read_record(dataset), tokenizer))
     found.discard(None)
     return found.pop() if len(found) == 1 else None

@@ -108,3 +108,13 @@ def test_mistakes_are_named(path, write, message):
     write()
     with pytest.raises(UserError, match=message):
         run_data(path)
+
+
+def test_a_sample_is_traced_to_its_token_and_stays_whole_in_a_later_phase():
+    first = run_data("plain.npy", 2000)
+    later = run_data("9 plain.npy 1 builtin:mock", 400, pinned=first.order, consumed=100, data__allow_new_order=True)
+    for number, row in enumerate(everything(later.train)[:5], 100):
+        source, pieces = later.train.origin(number)
+        assert source == "builtin:mock" or pieces == [(0, f"plain.npy, from token {row[0]}")]
+    own = [row for n, row in enumerate(everything(later.train), 100) if later.train.origin(n)[0] == "plain.npy"]
+    assert len(own) == 270 and (np.diff(own) == 1).all()

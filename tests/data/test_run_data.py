@@ -272,7 +272,7 @@ def test_mock_data_fills_the_vocabulary_and_needs_no_tokenizer():
         ({"data__path": "a 0.7 b 0.3"}, "before every path"),
         ({"data__path": "a c"}, "no dataset c"),
         ({"data__path": "my data/c"}, "no dataset my data/c"),
-        ({"data__path": "."}, "is a folder"),
+        ({"data__path": "/dev/null"}, "is a pipe or a device"),
         ({"data__path": "builtin:java"}, "builtin:python and"),
         ({"data__path": None}, "no data to train on"),
         ({"data__split": "90,5,3,2"}, "up to three shares"),

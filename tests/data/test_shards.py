@@ -51,7 +51,7 @@ def test_shards_are_their_merged_file(path, command):
     shards = run_data(f"7 {path} 3 other", 300, 20, 20, whole.order, 8, data__split="6,2,2")
     for ours, theirs in zip(*((each.train, each.valid["valid"], each.test) for each in (shards, whole)), strict=True):
         assert np.array_equal(everything(ours), everything(theirs))
-    command("data", "merge", path.strip("'"), "--output-prefix", "merged")
+    command("data", "merge", "web/**" if path in ("web", "web/") else path.strip("'"), "--output-prefix", "merged")
     assert files_of("merged") == files_of("whole")
     info, expected = (json.loads(command("data", "info", name, "--json")) for name in (path.strip("'"), "whole"))
     assert info == expected | {"prefix": path.strip("'"), "shards": 6}
@@ -66,7 +66,7 @@ def test_a_large_sources_fingerprint_is_of_stretches_of_the_merged_bytes(monkeyp
     assert opened("web").fingerprint == opened("whole").fingerprint == expected
 
 
-def test_what_is_one_source_and_what_is_a_blend():
+def test_what_is_one_source_and_what_is_a_blend(caplog):
     shutil.copytree("web", "my web")
     assert parse_paths("web/s*", "") == (["web/s10", "web/s9"], None)
     assert parse_paths("1 web/s*", "") == (["web/s*"], [1.0])
@@ -75,7 +75,16 @@ def test_what_is_one_source_and_what_is_a_blend():
     data = run_data(None, 8, 8, 8, data__train_path="whole", data__valid_path="web web/a", data__test_path="web")
     assert [len(each.parts[0].dataset.files) for each in (*data.valid.values(), data.test)] == [6, 2, 6]
     counting_dataset("web")
-    assert (len(opened("web").files), len(opened("web/").files)) == (1, 6)
+    assert [len(opened(path).files) for path in ("web", "web/", "1 'web/**'")] == [1, 1, 6]
+    assert "For the folder, write \"1 'web/**'\"" in caplog.text
+
+
+def test_merging_a_folder_takes_its_own_datasets_as_it_always_has(command, documents):
+    command("data", "merge", "web", "--output-prefix=top")
+    assert "give 'web/**'" in command.log
+    own = [document for name in NAMES if "/" not in name for document in documents[name]]
+    write_dataset("expected", own, "<i4")
+    assert files_of("top") == files_of("expected")
 
 
 def test_place_names_the_shard_and_counts_empty_documents(documents):

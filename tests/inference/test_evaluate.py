@@ -137,6 +137,9 @@ def test_json_lines_and_their_indexed_dataset_are_one_stream(evaluate, command, 
     assert evaluate("perplexity", tmp_path / "d_text_document") == result
     tokens = [token for text in texts for token in (*text.encode(), EOD)]
     assert result["loss"] == pytest.approx(expected_loss(tokens, CONTEXT, CONTEXT), 1e-5)
+    assert evaluate("perplexity", tmp_path) == result
+    np.array(tokens, np.uint16).tofile(tmp_path / "flat.bin")
+    assert evaluate("perplexity", f"uint16:{tmp_path}/flat.bin") == result
     assert evaluate("perplexity", lines, "--limit=40")["tokens"] == 39
 
 
