@@ -1,5 +1,6 @@
 """The public Python API. Later releases keep these names and signatures; every other module may change."""
 
+import functools
 import logging
 import math
 import os
@@ -13,6 +14,8 @@ from numpy.typing import ArrayLike
 
 from jaxgpt.checkpoint.stored_model import StoredModel
 from jaxgpt.cluster.backend import start_devices
+from jaxgpt.data.chat.conversation import read_messages
+from jaxgpt.data.chat.template import ChatTemplate
 from jaxgpt.errors import UserError
 from jaxgpt.inference.generate import Generation
 from jaxgpt.inference.network import Network
@@ -22,6 +25,7 @@ from jaxgpt.inference.text import TextStream, as_prompt, encode, split_pair
 from jaxgpt.run import run_job
 from jaxgpt.run.models import open_to_run
 from jaxgpt.run.settings import config_for
+from jaxgpt.util.json_files import naming
 from jaxgpt.util.paths import local_path
 
 if TYPE_CHECKING:
@@ -45,6 +49,7 @@ class Model:
     def __init__(self, stored: StoredModel, network: Network) -> None:
         self._network, self._tokenizer = network, stored.prompt_tokenizer
         self._start_tokens, self._stop_tokens = stored.start_tokens, stored.stop_tokens
+        self._name, self._chat_tokenizer = stored.name, stored.tokenizer
 
     @property
     def context_length(self) -> int:
@@ -91,9 +96,33 @@ class Model:
         tokens = [self._as_prompt(encode(self._tokenizer, prompt)) for prompt in _listed(prompts, "prompts")]
         sampling = Sampling(temperature, top_k, top_p, seed)
         streams = [TextStream(self._tokenizer, prompt) for prompt in tokens]
-        for number, token in Generation(self._network, tokens, max_new_tokens, sampling, self._stop_tokens):
-            streams[number].add(token)
-        return [stream.flush() for stream in streams]
+        return _texts(Generation(self._network, tokens, max_new_tokens, sampling, self._stop_tokens), streams)
+
+    def chat(
+        self,
+        conversations: Sequence[Sequence[Mapping[str, Any]]],
+        *,
+        max_new_tokens: int = 100,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """The assistant's next message in each list of messages. The template gets `variables`, such as `tools`."""
+        template, prompts = self._template, []
+        for number, messages in enumerate(conversations, 1):
+            if isinstance(messages, str | Mapping):
+                raise UserError("`conversations` is a list of lists of messages. Put a single one in brackets.")
+            with naming(f"Conversation {number}"):
+                prompts.append(template.prompt(read_messages(messages), dict(variables or {})))
+        sampling, stop_tokens = Sampling(temperature, top_k, top_p, seed), (*self._stop_tokens, *template.end_tokens)
+        streams = [TextStream(self._tokenizer, []) for _ in prompts]
+        return _texts(Generation(self._network, prompts, max_new_tokens, sampling, stop_tokens), streams)
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._chat_tokenizer, self._name)
 
     def _as_prompt(self, tokens: Sequence[int]) -> list[int]:
         return as_prompt(self._tokenizer, tokens, self._start_tokens)
@@ -119,6 +148,12 @@ def train_model(
     folder = local_path(workdir, "The workdir")
     if status := run_job(config_for(folder, source, settings or {}), folder):
         logger.warning("train.early_exit_status=%d is for the command line. Here, read status.json.", status)
+
+
+def _texts(generation: Generation, streams: list[TextStream]) -> list[str]:
+    for number, token in generation:
+        streams[number].add(token)
+    return [stream.flush() for stream in streams]
 
 
 def _listed(texts: Sequence[str], name: str) -> list[str]:

@@ -39,6 +39,8 @@ def test_the_public_api_is_a_promise():
         "logits": "(self, tokens)",
         "score": "(self, texts, contexts=None)",
         "generate": "(self, prompts, *, max_new_tokens=100, temperature=1.0, top_k=0, top_p=1.0, seed=0)",
+        "chat": "(self, conversations, *, max_new_tokens=100, temperature=1.0, top_k=0, top_p=1.0, seed=0, "
+        "variables=None)",
     }
     assert [field.name for field in dataclasses.fields(jaxgpt.Score)] == ["log_probability", "tokens", "is_greedy"]
 

@@ -1,8 +1,10 @@
 """The `data` group."""
 
+import datetime
 from dataclasses import dataclass
 
 from jaxgpt.config.setting import setting
+from jaxgpt.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,20 @@ class DataConfig:
     )
     test_path: str | None = setting(None, "Test data, used whole, in place of `split`'s share.")
     json_key: str = setting("text", "The field that holds the text, when a path is a JSON Lines or Parquet file.")
-    chat: bool = setting(False, "JSON Lines and Parquet files hold conversations.", resume="noted")
+    chat: bool = setting(
+        False, "JSON Lines and Parquet files hold conversations, and the loss falls on the replies.", resume="noted"
+    )
+    chat_template: str | None = setting(
+        None, "A .jinja file, a model that has a chat template, or `builtin:plain`. Unset: the tokenizer's own."
+    )
+    chat_overlong: str = setting(
+        "error",
+        "What is done with a conversation that is longer than the sequence.",
+        choices=("error", "drop", "truncate"),
+    )
+    chat_date: str = setting(
+        "2026-01-01", "The day that a chat template is told it is, so that the data never changes."
+    )
     tokenizer: str = setting("byte", "`byte`, a hub name, a folder or a tokenizer file.")
     tokenizer_type: str = setting(
         "auto",
@@ -52,6 +67,12 @@ class DataConfig:
     eod_mask_loss: bool = setting(False, "No loss where the input is the end-of-document token.", resume="noted")
     reset_attention_mask: bool = setting(False, "Tokens attend only within their own document.", resume="noted")
     reset_position_ids: bool = setting(False, "Positions start again with each document.", resume="noted")
+
+    def __post_init__(self) -> None:
+        try:
+            datetime.date.fromisoformat(self.chat_date)
+        except ValueError:
+            raise UserError(f"data.chat_date must be a day such as 2026-01-31, not {self.chat_date!r}.") from None
 
     @property
     def masks_documents(self) -> bool:

@@ -6,7 +6,7 @@ import io
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,9 @@ _BLOCK_CHARACTERS = 1 << 16
 _NAMED_BAD_LINES = 10
 _JSON_NAMES = {type(None): "null", bool: "true or false", int: "a number", float: "a number", list: "a list"}
 _NOT_UNICODE = "it is not valid UTF-8 (or UTF-16 with its mark). Save the file as UTF-8"
+_SET_CHAT = "To train on conversations, name the file itself in data.path, and set data.chat=true"
+
+_Record = tuple[int, dict[str, Any]]
 
 logger = logging.getLogger(__name__)
 
@@ -71,23 +74,29 @@ class DocumentReader:
     on_bytes: Callable[[int], object] = lambda _: None
     """Told of each stretch of a file that has been read."""
     bad_lines: int = 0
+    advice: str = " `jaxgpt preprocess --skip-bad-lines` leaves such lines out."
+    """Ends the error for a bad line."""
 
     def read(self, path: str, file_format: str = "auto") -> Iterator[Document]:
         file_format = format_of(path) if file_format == "auto" else file_format
         if file_format == "jsonl":
-            return self._json_lines(path)
+            return self._documents(self._json_lines(path), display_name(path), "line")
         if file_format == "parquet":
-            return self._parquet(path)
+            return self._documents(self._parquet(path, needs_every_key=True), path, "row")
         if len(self.keys) > 1:
             raise UserError(f"{display_name(path)} is plain text, which has no keys. Ask for one key, not several.")
         return iter([Document(self.text_blocks(path), display_name(path))])
 
+    def records(self, path: str) -> Iterator[_Record]:
+        """The objects of JSON Lines, or the rows of Parquet with those of the keys that it has, and their numbers."""
+        return self._parquet(path, needs_every_key=False) if format_of(path) == "parquet" else self._json_lines(path)
+
     def text_blocks(self, path: str) -> Iterator[str]:
         """A plain text file, exactly as it is, in blocks of whole lines."""
-        name, number = display_name(path), 1
+        name, number, keys = display_name(path), 1, f"{re.escape(self.keys[0])}|messages|prompt"
         with open_text(path, "", self.on_bytes) as stream:
             while block := stream.read(_BLOCK_CHARACTERS):
-                if number == 1 and re.match(rf'\s*{{[^\n]*"{re.escape(self.keys[0])}"\s*:', block):
+                if number == 1 and re.match(rf'\s*{{[^\n]*"({keys})"\s*:', block):
                     logger.warning("%s looks like JSON Lines, but is read as plain text. Name it *.jsonl.", name)
                 rest = self._line(stream, name, number + block.count("\n"))
                 block = block[: block.rfind("\n") + 1] if rest is None else block + rest
@@ -101,7 +110,17 @@ class DocumentReader:
                             self._bad(f"{name}, line {number + offset}", _NOT_UNICODE)
                 number += block.count("\n") + (rest is None)
 
-    def _json_lines(self, path: str) -> Iterator[Document]:
+    def _documents(self, records: Iterator[_Record], name: str, unit: str) -> Iterator[Document]:
+        for number, record in records:
+            try:
+                texts = [_text_of(record, key) for key in self.keys]
+            except ValueError as error:
+                self._bad(f"{name}, {unit} {number}", str(error))
+                continue
+            for key, text in enumerate(texts):
+                yield Document((text,), name, number, key, unit)
+
+    def _json_lines(self, path: str) -> Iterator[_Record]:
         name, number = display_name(path), 0
         with open_text(path, None, self.on_bytes) as stream:
             while (line := self._line(stream, name, number := number + 1)) != "":
@@ -109,14 +128,13 @@ class DocumentReader:
                 if line is None or not (line := line.lstrip("\ufeff")) or line.isspace():
                     continue
                 try:
-                    texts = _texts_of_line(line, self.keys)
+                    record = _object_of_line(line, self.keys)
                 except ValueError as error:
                     self._bad(f"{name}, line {number}", str(error))
                     continue
-                for key, text in enumerate(texts):
-                    yield Document((text,), name, number, key)
+                yield number, record
 
-    def _parquet(self, path: str) -> Iterator[Document]:
+    def _parquet(self, path: str, needs_every_key: bool) -> Iterator[_Record]:
         parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
         import pyarrow
 
@@ -129,18 +147,16 @@ class DocumentReader:
                     raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
                 ) as file,
             ):
-                if missing := [key for key in self.keys if key not in file.schema_arrow.names]:
-                    raise UserError(f"{path} has no column {missing[0]!r}. It has {file.schema_arrow.names}.")
+                names = file.schema_arrow.names
+                columns, missing = ([key for key in self.keys if (key in names) == has] for has in (True, False))
+                if missing and (needs_every_key or not columns):
+                    hint = f" {_SET_CHAT}." * names_conversation(names)
+                    raise UserError(f"{path} has no column {missing[0]!r}. It has {names}.{hint}")
                 number, bytes_per_row = 0, Path(path).stat().st_size / max(file.metadata.num_rows, 1)
-                for batch in file.iter_batches(batch_size=128, columns=list(self.keys), use_threads=False):
+                for batch in file.iter_batches(batch_size=128, columns=columns, use_threads=False):
                     for row in _rows(batch):
                         number += 1
-                        try:
-                            texts = [_text_of(row, key) for key in self.keys]
-                        except ValueError as error:
-                            self._bad(f"{path}, row {number}", str(error))
-                            continue
-                        yield from (Document((text,), path, number, key, "row") for key, text in enumerate(texts))
+                        yield number, row
                     self.on_bytes(round(len(batch) * bytes_per_row))
                 if number != file.metadata.num_rows:
                     raise OSError(f"it gives {number:,} of its {file.metadata.num_rows:,} rows")
@@ -159,13 +175,13 @@ class DocumentReader:
 
     def _bad(self, place: str, cause: str) -> None:
         if not self.skip_bad_lines:
-            raise UserError(f"{place}: {cause}. `jaxgpt preprocess --skip-bad-lines` leaves such lines out.")
+            raise UserError(f"{place}: {cause}.{self.advice}")
         self.bad_lines += 1
         if self.bad_lines <= _NAMED_BAD_LINES:
             logger.warning("Skipped %s: %s.", place, cause)
 
 
-def _texts_of_line(line: str, keys: Sequence[str]) -> list[str]:
+def _object_of_line(line: str, keys: Sequence[str]) -> dict[str, Any]:
     if not _is_unicode(line):
         raise ValueError(_NOT_UNICODE)
     try:
@@ -182,7 +198,7 @@ def _texts_of_line(line: str, keys: Sequence[str]) -> list[str]:
     for key in keys:
         if line.count(f'"{key}"') > 1 and [name for name, _ in json.loads(line, object_pairs_hook=list)].count(key) > 1:
             raise ValueError(f"it has the key {key!r} twice. Keep one")
-    return [_text_of(row, key) for key in keys]
+    return row
 
 
 def _rows(batch: Any) -> list[dict[str, Any]]:
@@ -201,14 +217,21 @@ def _value(scalar: Any) -> Any:
         return error.object if "string" in str(scalar.type) and not scalar.type.num_fields else {}
 
 
+def names_conversation(keys: Collection[str]) -> bool:
+    """Whether a record with these keys is a conversation."""
+    return "messages" in keys or "conversations" in keys or ("prompt" in keys and "completion" in keys)
+
+
 def _text_of(row: dict[str, Any], key: str) -> str:
     if key not in row:
-        raise ValueError(f"it has no key {key!r}, only {list(row)[:10]}. --json-keys (or data.json_key) names the key")
+        fix = _SET_CHAT if names_conversation(row) else "--json-keys (or data.json_key) names the key"
+        raise ValueError(f"it has no key {key!r}, only {list(row)[:10]}. {fix}")
     text = row[key]
     if isinstance(text, bytes):  # Parquet's binary columns
         text = text.decode(errors="surrogateescape")
     if not isinstance(text, str):
-        raise ValueError(f"{key!r} is {_JSON_NAMES.get(type(text), 'an object')}, not a string")
+        hint = f". {_SET_CHAT}" * names_conversation([key])
+        raise ValueError(f"{key!r} is {_JSON_NAMES.get(type(text), 'an object')}, not a string{hint}")
     if not _is_unicode(text):
         raise ValueError(f"{key!r} is not valid Unicode: it holds half a surrogate pair, or a stray byte")
     return text

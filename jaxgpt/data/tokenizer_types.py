@@ -138,6 +138,17 @@ class Tokenizer(abc.ABC):
             )
         return self.starting_with(self.bos_tokens)
 
+    def named_tokens(self) -> dict[str, str]:
+        """Special tokens by role, such as `eos_token`, as an export names them and a chat template sees them."""
+        named = {role: word for role, word in self.settings.items() if role.endswith("_token")}
+        # A named token is matched inside words, so an ordinary one can't be named.
+        special = special_ids(self.backend)
+        if self.eod in special:
+            named["eos_token"] = self.backend.id_to_token(self.eod)
+        if self.start_tokens and self.start_tokens[0] in special and "cls_token" not in named:
+            named.setdefault("bos_token", self.backend.id_to_token(self.start_tokens[0]))
+        return named
+
     def spell(self, tokens: Sequence[int]) -> str:
         """For messages."""
         spellings = tokens if self.kind == "null" else map(self.backend.id_to_token, tokens)

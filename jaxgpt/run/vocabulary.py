@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxgpt.checkpoint.format import SavedCheckpoint
 from jaxgpt.config import Config, DataConfig
+from jaxgpt.data.chat.template import for_training
 from jaxgpt.data.document_ends import start_tokens_in
 from jaxgpt.data.indexed import IndexedDataset
 from jaxgpt.data.paths import parse_paths
@@ -15,6 +16,7 @@ from jaxgpt.data.sources import is_indexed
 from jaxgpt.data.tokenizer import Tokenizer, configured_tokenizer, load_tokenizer
 from jaxgpt.data.tokenizer_types import special_ids
 from jaxgpt.errors import UserError
+from jaxgpt.util.paths import expand_home
 
 if TYPE_CHECKING:
     from jaxgpt.checkpoint.stored_model import StoredModel
@@ -34,17 +36,18 @@ def from_config(config: Config) -> tuple[Config, Tokenizer]:
             "data.prepend_bos=true, and preprocess with --prepend-bos.",
             given.spell(given.start_tokens),
         )
-    return _fitted(config, tokenizer, tokenizer.vocab_size), tokenizer
+    return _fitted(config, tokenizer, tokenizer.vocab_size), _with_template(config.data, tokenizer)
 
 
 def from_model(config: Config, model: "StoredModel", name: str) -> tuple[Config, Tokenizer]:
     theirs = model.tokenizer_for_training()
     given = _same_tokenizer(config, theirs, name) if "data.tokenizer" in config.chosen else None
     # The data is read with the config's tokenizer, which must then be the model's in every detail.
-    if given is None or _details(given) != _details(theirs):
+    if given is None or _details(given, config.data) != _details(theirs, config.data):
         config = config.override(_tokenizer_settings(model.tokenizer_source))
     in_data = _start_in_data(config.data, theirs)
-    return _going_on(config, theirs, theirs.start_tokens if in_data is None else in_data, name)
+    config, tokenizer = _going_on(config, theirs, theirs.start_tokens if in_data is None else in_data, name)
+    return config, _with_template(config.data, tokenizer)
 
 
 def from_checkpoint(config: Config, saved: SavedCheckpoint) -> tuple[Config, Tokenizer]:
@@ -53,20 +56,38 @@ def from_checkpoint(config: Config, saved: SavedCheckpoint) -> tuple[Config, Tok
     theirs = load_tokenizer(saved.tokenizer_folder)
     if any(config[key] != saved.settings[key] for key in _TOKENIZER_KEYS):
         _same_tokenizer(config, theirs, saved.path)
-    return _going_on(config, theirs, theirs.start_tokens, saved.path)
+    config, tokenizer = _going_on(config, theirs, theirs.start_tokens, saved.path)
+    return config, _with_template(for_data(config, saved).data, tokenizer)
 
 
 def for_data(config: Config, saved: SavedCheckpoint) -> Config:
-    """A checkpoint's tokenizer has travelled with it, and the original may be out of reach."""
-    return config.override(_tokenizer_settings(str(saved.tokenizer_folder)))
+    """A checkpoint's tokenizer and chat template have travelled with it, and the originals may be out of reach."""
+    settings, template = _tokenizer_settings(str(saved.tokenizer_folder)), config.data.chat_template
+    is_saved = template and saved.settings.get("data.chat") and template == saved.settings.get("data.chat_template")
+    if is_saved and not expand_home(str(template)).is_file():  # a file is read again, so that an edit is noticed
+        settings["data.chat_template"] = None
+    return config.override(settings)
+
+
+def _with_template(data: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
+    if not data.chat:
+        return tokenizer
+    tokenizer, template = for_training(data, tokenizer)
+    start, prompt = tokenizer.start_tokens, template.prompt([{"role": "user", "content": "Hi"}], {})
+    if tuple(prompt[: len(start)]) != start:
+        logger.warning(
+            "This model's documents begin with %s, and its conversations won't: the chat template of %s leaves it out.",
+            *(tokenizer.spell(start), template.name),
+        )
+    return tokenizer
 
 
 def _tokenizer_settings(source: str) -> dict[str, Any]:
     return dict(zip(_TOKENIZER_KEYS, (source, "auto", None), strict=True))
 
 
-def _details(tokenizer: Tokenizer) -> tuple[object, ...]:
-    return tokenizer.fingerprint, tokenizer.eod, tokenizer.bos_tokens
+def _details(tokenizer: Tokenizer, data: DataConfig) -> tuple[object, ...]:
+    return tokenizer.fingerprint, tokenizer.eod, tokenizer.bos_tokens, tokenizer.settings if data.chat else None
 
 
 def _same_tokenizer(config: Config, theirs: Tokenizer, source: str | Path) -> Tokenizer:

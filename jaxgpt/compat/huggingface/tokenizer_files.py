@@ -29,12 +29,7 @@ def tokenizer_files(tokenizer: Tokenizer, start_tokens: Sequence[int], context: 
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     if isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):  # transformers 4 would reset it
         settings["add_prefix_space"] = backend.pre_tokenizer.add_prefix_space
-    # A named token is matched inside words, so an ordinary one can't be named.
-    special = special_ids(backend)
-    if tokenizer.eod in special:
-        settings["eos_token"] = backend.id_to_token(tokenizer.eod)
-    if start_tokens and start_tokens[0] in special and "cls_token" not in settings:
-        settings.setdefault("bos_token", backend.id_to_token(start_tokens[0]))
+    settings |= tokenizer.starting_with(start_tokens).named_tokens()
     files = {"tokenizer.json": _oldest_form(backend), "tokenizer_config.json": json.dumps(settings, indent=2) + "\n"}
     return tokenizer.files() | {name: content.encode() for name, content in files.items()}
 

@@ -1,0 +1,1 @@
+"""Conversations: from a file, through a chat template, to packed rows."""

@@ -1,0 +1,147 @@
+"""The sources of a run with `data.chat`: conversations, and any plain data beside them."""
+
+import contextlib
+import dataclasses
+import functools
+import glob
+import hashlib
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from jaxgpt.config import DataConfig
+from jaxgpt.data.chat.dataset import ChatDataset, records, write_conversations
+from jaxgpt.data.chat.packing import PackedDataset, write_rows
+from jaxgpt.data.chat.template import ChatTemplate, for_training
+from jaxgpt.data.documents import format_of, names_conversation
+from jaxgpt.data.indexed import IndexedDataset
+from jaxgpt.data.sample_index import DatasetSplit
+from jaxgpt.data.samples import check_ids
+from jaxgpt.data.sources import Sources
+from jaxgpt.data.tokenizer import Tokenizer
+from jaxgpt.errors import UserError
+from jaxgpt.util.paths import expand_home
+from jaxgpt.util.progress import keep_alive, show_tokenizing
+
+_VERSION = 1  # of the rules by which conversations become rows; the cache keeps each version's apart
+
+logger = logging.getLogger(__name__)
+
+
+class ChatSources(Sources):
+    """Without `data.chat`, it is `Sources`."""
+
+    def __init__(self, data: DataConfig, vocab_size: int, seq_length: int) -> None:
+        super().__init__(data, vocab_size)
+        self._seq_length = seq_length
+        self._conversations: dict[str, ChatDataset | None] = {}
+
+    def open(self, name: str) -> IndexedDataset:
+        """For conversations, a dataset with a sequence for each. Split it, and then `pack` each split."""
+        if self._data.chat and name not in self._conversations:
+            self._conversations[name] = self._open_conversations(name)
+        dataset = self._conversations.get(name)
+        return super().open(name) if dataset is None else dataset
+
+    def pack(self, part: DatasetSplit) -> DatasetSplit:
+        """Conversations as rows of the sequence length. Other data stays as it is."""
+        source, length, rule = part.dataset, self._seq_length, self._data.chat_overlong
+        if not isinstance(source, ChatDataset):
+            return part
+        numbers = np.arange(part.start, part.stop)
+        is_long = source.lengths[numbers] > length
+        is_kept = source.first_scored[numbers] < length if rule == "truncate" else ~is_long
+        if not is_kept.any():
+            raise UserError(
+                f"A split of {part.name} is empty: with data.chat_overlong={rule}, none of its {len(numbers):,} "
+                f"conversations has a reply left in {length:,} tokens. Raise model.seq_length."
+            )
+        if is_long.any():
+            cut = f"{(is_long & is_kept).sum():,} are truncated, and lose their last reply's end; "
+            logger.warning(
+                "Of %s conversations of %s, those longer than %s tokens begin at %s: %s%s are dropped%s.",
+                *(f"{len(numbers):,}", part.name, f"{length:,}", source.place(numbers[is_long][0])),
+                *(cut * (rule == "truncate"), f"{(~is_kept).sum():,}", ", having no reply left" * (rule == "truncate")),
+            )
+        packed = self.cache.entry(
+            "rows",
+            [_VERSION, source.prefix.parent.name, part.start, part.stop, length, rule == "truncate"],
+            lambda folder: write_rows(folder, source, numbers[is_kept], length),
+            lambda folder: PackedDataset(folder, source),
+        )
+        logger.info(
+            "%s: %s conversations fill %s rows to %.1f%%. The loss falls on %.1f%% of their tokens.",
+            *(part.name, f"{packed.conversations:,}", f"{len(packed):,}"),
+            *(100 * packed.filled_tokens / packed.tokens, 100 * packed.scored_tokens / packed.filled_tokens),
+        )
+        return dataclasses.replace(part, dataset=packed, start=0, stop=len(packed))
+
+    @functools.cached_property
+    def _with_template(self) -> tuple[Tokenizer, ChatTemplate]:
+        tokenizer = self.tokenizer
+        tokenizer = tokenizer.with_bos("data.prepend_bos") if self._data.prepend_bos else tokenizer.starting_with(())
+        return for_training(self._data, tokenizer)
+
+    def _open_conversations(self, name: str) -> ChatDataset | None:
+        files, key = _files(name), self._data.json_key
+        if not files or not _holds_conversations(files, key):
+            self._warn("%s is not read as conversations, so the loss falls on all of its tokens.", name)
+            return None
+        tokenizer, template = self._with_template
+
+        def build(folder: Path) -> None:
+            logger.info("Tokenizing the conversations of %s, once, into %s.", name, self.cache.folder)
+            with show_tokenizing(files) as on_bytes:
+                write_conversations(folder, files, key, tokenizer, template, on_bytes)
+
+        rules = [tokenizer.settings["chat_template"], tokenizer.named_tokens(), self._data.chat_date, key]
+        definition = hashlib.sha256(tokenizer.backend.to_str().encode()).hexdigest()
+        content = [(_digest(file), format_of(file)) for file in files]
+        load = functools.partial(ChatDataset, files=files)
+        dataset = self.cache.entry("chats", [_VERSION, content, definition, rules], build, load)
+        self._check_conversations(name, dataset)
+        return dataset
+
+    def _check_conversations(self, name: str, dataset: ChatDataset) -> None:
+        check_ids(np.array(dataset.largest_id), self.vocab_size, name)
+        long = np.flatnonzero(dataset.lengths > self._seq_length)
+        if len(long) and self._data.chat_overlong == "error":
+            raise UserError(
+                f"{dataset.place(long[0])}: the conversation has {dataset.lengths[long[0]]:,} tokens, and "
+                f"model.seq_length is {self._seq_length:,}. {len(long):,} of the {len(dataset):,} in {name} are too "
+                f"long, up to {dataset.lengths.max():,} tokens. Raise model.seq_length, or set data.chat_overlong to "
+                "drop or truncate."
+            )
+        for warning, (first, count) in dataset.warnings.items():
+            place = dataset.place(first)
+            logger.warning(
+                "%s (%s of %s conversations, first at %s).", warning, f"{count:,}", f"{len(dataset):,}", place
+            )
+
+
+def _files(name: str) -> list[str]:
+    """The JSON Lines and Parquet files that a name stands for."""
+    path = expand_home(name)
+    if path.is_dir():
+        hidden = {file for folder in path.rglob(".*") for file in (folder, *folder.rglob("*"))}
+        # A published folder also has descriptions, in .json files.
+        found = [str(file) for file in set(path.rglob("*")) - hidden if file.suffix.lower() != ".json"]
+    else:
+        found = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+    return sorted(file for file in found if Path(file).is_file() and format_of(file) != "text")
+
+
+def _holds_conversations(files: list[str], key: str) -> bool:
+    """By the first record, which is plain text if that is all it has."""
+    for file in files:
+        with contextlib.closing(records(file, key, lambda _: None)) as found:
+            for _, record in found:
+                return names_conversation(record) or not isinstance(record.get(key), str | bytes)
+    raise UserError(f"{files[0]} is empty: it holds no conversations. Check the file.")
+
+
+def _digest(file: str) -> str:
+    keep_alive()
+    with Path(file).open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
