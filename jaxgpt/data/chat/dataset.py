@@ -28,8 +28,8 @@ _SPELLED = "A message spells out a special token. As in transformers, it becomes
 class ChatDataset(IndexedDataset):
     """What `write_conversations` left in a folder. `files` are its input, under their present names."""
 
-    def __init__(self, folder: Path, files: Sequence[str]) -> None:
-        super().__init__(folder / "data")
+    def __init__(self, folder: Path, name: str, files: Sequence[str]) -> None:
+        super().__init__(folder / "data", name)
         self._files, self._entries = files, map_bytes(folder / "entries").view(_ENTRY)
         self.first_scored = self._entries["first_scored"]
         """For each conversation, how many tokens come before any that is scored."""

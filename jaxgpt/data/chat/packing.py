@@ -24,13 +24,16 @@ class PackedDataset(IndexedDataset):
     is_packed = True
 
     def __init__(self, folder: Path, source: ChatDataset) -> None:
-        super().__init__(folder / "data")
+        super().__init__(folder / "data", source.name)
         self._source, self._entries = source, map_bytes(folder / "entries").view(_ENTRY)
         facts = json.loads((folder / "facts.json").read_bytes())
         self.conversations = len(self._entries)
         self.filled_tokens: int = facts["filled"]
         self.scored_tokens: int = facts["scored"]
         self.fingerprint = facts["fingerprint"]  # of every token, however many
+
+    def place(self, sequence: int) -> str:
+        return "; ".join(place for _, place in self.places(sequence))
 
     def places(self, row: int) -> list[tuple[int, str]]:
         """Each conversation's offset in the row, and its file and line."""

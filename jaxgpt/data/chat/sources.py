@@ -14,8 +14,8 @@ from jaxgpt.config import DataConfig
 from jaxgpt.data.chat.dataset import ChatDataset, records, write_conversations
 from jaxgpt.data.chat.packing import PackedDataset, write_rows
 from jaxgpt.data.chat.template import ChatTemplate, for_training
+from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.documents import format_of, names_conversation
-from jaxgpt.data.indexed import IndexedDataset
 from jaxgpt.data.sample_index import DatasetSplit
 from jaxgpt.data.samples import check_ids
 from jaxgpt.data.sources import Sources
@@ -37,7 +37,7 @@ class ChatSources(Sources):
         self._seq_length = seq_length
         self._conversations: dict[str, ChatDataset | None] = {}
 
-    def open(self, name: str) -> IndexedDataset:
+    def open(self, name: str) -> Dataset:
         """For conversations, a dataset with a sequence for each. Split it, and then `pack` each split."""
         if self._data.chat and name not in self._conversations:
             self._conversations[name] = self._open_conversations(name)
@@ -58,7 +58,7 @@ class ChatSources(Sources):
                 f"conversations has a reply left in {length:,} tokens. Raise model.seq_length."
             )
         if is_long.any():
-            cut = f"{(is_long & is_kept).sum():,} are truncated, and lose their last reply's end; "
+            cut = f"{(is_long & is_kept).sum():,} are truncated, and lose their end; "
             logger.warning(
                 "Of %s conversations of %s, those longer than %s tokens begin at %s: %s%s are dropped%s.",
                 *(f"{len(numbers):,}", part.name, f"{length:,}", source.place(numbers[is_long][0])),
@@ -98,7 +98,7 @@ class ChatSources(Sources):
         rules = [tokenizer.settings["chat_template"], tokenizer.named_tokens(), self._data.chat_date, key]
         definition = hashlib.sha256(tokenizer.backend.to_str().encode()).hexdigest()
         content = [(_digest(file), format_of(file)) for file in files]
-        load = functools.partial(ChatDataset, files=files)
+        load = functools.partial(ChatDataset, name=name, files=files)
         dataset = self.cache.entry("chats", [_VERSION, content, definition, rules], build, load)
         self._check_conversations(name, dataset)
         return dataset
