@@ -41,10 +41,10 @@ def test_rows_hold_each_conversation_of_their_split_once_and_whole(tmp_path, mon
             lines.append(int(place.removeprefix(f"{name}, line ")))
             assert offset == end and tokens.tolist() == dataset[lines[-1] - 1].tolist()
             end += len(tokens)
-        assert row[end:].tolist() == [STARTS | UNSCORED, *[UNSCORED] * 200][: 200 - end]
+        assert row[end:].tolist() == [STARTS | UNSCORED | 256, *[UNSCORED | 256] * 200][: 200 - end]
     assert sorted(lines) == list(range(21, 181))
     fill = dataset.lengths[20:180].sum() / rows.tokens
-    assert fill > 0.95 and f"160 conversations fill {len(rows)} rows to {fill:.1%}" in caplog.text
+    assert fill > 0.95 and f"160 conversations in {len(rows)} rows, {fill:.1%} full" in caplog.text
 
 
 def test_a_long_conversation_is_never_cut_in_silence(tmp_path, caplog):

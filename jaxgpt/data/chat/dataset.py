@@ -16,7 +16,6 @@ from jaxgpt.data.indexed import IndexedDataset, IndexedWriter
 from jaxgpt.data.mapped import map_bytes
 from jaxgpt.data.marks import UNSCORED, ids_of
 from jaxgpt.data.tokenizer import Tokenizer
-from jaxgpt.data.tokenizer_types import special_ids
 from jaxgpt.errors import UserError
 from jaxgpt.util.json_files import naming
 
@@ -58,7 +57,7 @@ def write_conversations(
     on_bytes: Callable[[int], object],
 ) -> None:
     """In bounded memory."""
-    special = any_of(map(tokenizer.backend.id_to_token, special_ids(tokenizer.backend)))
+    special = any_of(word.content for word in tokenizer.backend.get_added_tokens_decoder().values() if word.special)
     warnings: dict[str, list[int]] = {}
     count, largest_id = itertools.count(), 0
 

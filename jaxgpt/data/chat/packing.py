@@ -66,7 +66,7 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     return chosen
 
 
-def write_rows(folder: Path, source: ChatDataset, conversations: np.ndarray, length: int) -> None:
+def write_rows(folder: Path, source: ChatDataset, conversations: np.ndarray, length: int, padding: int) -> None:
     """A conversation that is longer than a row gives its first tokens."""
     lengths = np.minimum(source.lengths[conversations], length).astype(np.int64)
     rows = best_fit(lengths, length)
@@ -81,7 +81,7 @@ def write_rows(folder: Path, source: ChatDataset, conversations: np.ndarray, len
         for row in range(0, row_count, rows_at_once):
             fill = fills[row : row + rows_at_once, None]
             held = slice(firsts[row], firsts[row + len(fill)])
-            tokens = np.where(np.arange(length) == fill, STARTS | UNSCORED, UNSCORED).astype("<i4")
+            tokens = np.where(np.arange(length) == fill, STARTS, 0).astype("<i4") | UNSCORED | padding
             tokens[np.arange(length) < fill] = source.read(conversations[held], 0 * lengths[held], lengths[held])
             writer.write_tokens(tokens)
             writer.end_documents(np.full(len(fill), length))

@@ -20,7 +20,7 @@ from jaxgpt.data.sample_index import DatasetSplit
 from jaxgpt.data.samples import check_ids
 from jaxgpt.data.sources import Sources
 from jaxgpt.data.tokenizer import Tokenizer
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, counted
 from jaxgpt.util.paths import expand_home
 from jaxgpt.util.progress import keep_alive, show_tokenizing
 
@@ -67,12 +67,12 @@ class ChatSources(Sources):
         packed = self.cache.entry(
             "rows",
             [_VERSION, source.prefix.parent.name, part.start, part.stop, length, rule == "truncate"],
-            lambda folder: write_rows(folder, source, numbers[is_kept], length),
+            lambda folder: write_rows(folder, source, numbers[is_kept], length, self._with_template[1].end_tokens[0]),
             lambda folder: PackedDataset(folder, source),
         )
         logger.info(
-            "%s: %s conversations fill %s rows to %.1f%%. The loss falls on %.1f%% of their tokens.",
-            *(part.name, f"{packed.conversations:,}", f"{len(packed):,}"),
+            "%s: %s in %s, %.1f%% full. The loss falls on %.1f%% of their tokens.",
+            *(part.name, counted(packed.conversations, "conversation"), counted(len(packed), "row")),
             *(100 * packed.filled_tokens / packed.tokens, 100 * packed.scored_tokens / packed.filled_tokens),
         )
         return dataclasses.replace(part, dataset=packed, start=0, stop=len(packed))

@@ -60,16 +60,18 @@ class ChatTemplate:
         sources = _by_name(tokenizer.settings["chat_template"], name)
         self._templates = {key: Template(source, name) for key, source in sources.items()}
         self._backend = tokenizer.backend
+        self._added = {word.content: token for token, word in self._backend.get_added_tokens_decoder().items()}
         # Some templates end the last reply with one token, and the others with another.
         found = [match for following in ([], [_QUESTION]) if (match := self._ending(following))]
         self.endings = tuple(match.string[: match.end()] for match in found)
         """What may follow a reply's text, up to and with the token that ends it."""
-        self.end_tokens = tuple(dict.fromkeys(self._backend.token_to_id(match[0]) for match in found))
+        self.end_tokens = tuple(dict.fromkeys(self._added[match[0]] for match in found))
         self.last_end = found[0][0]
         """How the token that ends the last reply is spelled."""
 
     def chosen_for(self, variables: dict[str, Any]) -> Template:
-        return self._templates.get("tool_use" if "tools" in variables else "default") or self._templates["default"]
+        wanted = "default" if variables.get("tools") is None else "tool_use"
+        return self._templates.get(wanted, self._templates["default"])
 
     def render(
         self, messages: list[Message], variables: dict[str, Any], prompts: bool = False
@@ -132,8 +134,7 @@ class ChatTemplate:
         messages = [_QUESTION, {"role": "assistant", "content": PLACEHOLDER}, *following]
         with naming("A question and its answer can't be written"):
             _, reply, after = self.render(messages, {})[0].rpartition(PLACEHOLDER)
-        added = (token.content for token in self._backend.get_added_tokens_decoder().values())
-        found = any_of(word for word in added if not word.isspace()).search(after) if reply else None
+        found = any_of(word for word in self._added if not word.isspace()).search(after) if reply else None
         if not (found or following):
             fault = f"ends a reply with {after[:60]!r}, which holds no special token of the tokenizer"
             raise UserError(
@@ -165,7 +166,7 @@ def for_training(data: DataConfig, tokenizer: Tokenizer) -> tuple[Tokenizer, Cha
 
 def _read(name: str, tokenizer: Tokenizer) -> Any:
     if name == PLAIN:
-        start = "".join(map(tokenizer.backend.id_to_token, tokenizer.start_tokens))
+        start = "".join(str(tokenizer.backend.id_to_token(token)) for token in tokenizer.start_tokens)
         return f"{{{{ {json.dumps(start, ensure_ascii=False)} }}}}\n" * bool(start) + _PLAIN_TEMPLATE
     if name.startswith("builtin:"):
         raise UserError(f"The only built-in template is {PLAIN}.")
