@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import glob
 import hashlib
 import logging
 from pathlib import Path
@@ -18,11 +17,12 @@ from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.documents import format_of, names_conversation
 from jaxgpt.data.sample_index import DatasetSplit
 from jaxgpt.data.samples import check_ids
+from jaxgpt.data.shard_files import find_shards, names_shards
 from jaxgpt.data.sources import Sources
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError, counted
 from jaxgpt.util.paths import expand_home
-from jaxgpt.util.progress import keep_alive, show_tokenizing
+from jaxgpt.util.progress import show_tokenizing
 
 _VERSION = 1  # of the rules by which conversations become rows; the cache keeps each version's apart
 
@@ -84,10 +84,13 @@ class ChatSources(Sources):
         return for_training(self._data, tokenizer)
 
     def _open_conversations(self, name: str) -> ChatDataset | None:
-        files, key = _files(name), self._data.json_key
-        if not files or not _holds_conversations(files, key):
+        shards, path, key = find_shards(name) if names_shards(name) else None, expand_home(name), self._data.json_key
+        files = shards.paths if shards else [str(path)] * path.is_file()
+        if not files or any(format_of(file) == "text" for file in files) or not _holds_conversations(files, key):
             self._warn("%s is not read as conversations, so the loss falls on all of its tokens.", name)
             return None
+        if shards:
+            shards.reported()
         tokenizer, template = self._with_template
 
         def build(folder: Path) -> None:
@@ -95,9 +98,9 @@ class ChatSources(Sources):
             with show_tokenizing(files) as on_bytes:
                 write_conversations(folder, files, key, tokenizer, template, on_bytes)
 
-        rules = [tokenizer.settings["chat_template"], tokenizer.named_tokens(), self._data.chat_date, key]
+        rules = [tokenizer.settings["chat_template"], tokenizer.named_tokens(), self._data.chat_date]
         definition = hashlib.sha256(tokenizer.backend.to_str().encode()).hexdigest()
-        content = [(_digest(file), format_of(file)) for file in files]
+        content = list(map(self._key_of, files))
         load = functools.partial(ChatDataset, name=name, files=files)
         dataset = self.cache.entry("chats", [_VERSION, content, definition, rules], build, load)
         self._check_conversations(name, dataset)
@@ -120,18 +123,6 @@ class ChatSources(Sources):
             )
 
 
-def _files(name: str) -> list[str]:
-    """The JSON Lines and Parquet files that a name stands for."""
-    path = expand_home(name)
-    if path.is_dir():
-        hidden = {file for folder in path.rglob(".*") for file in (folder, *folder.rglob("*"))}
-        # A published folder also has descriptions, in .json files.
-        found = [str(file) for file in set(path.rglob("*")) - hidden if file.suffix.lower() != ".json"]
-    else:
-        found = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-    return sorted(file for file in found if Path(file).is_file() and format_of(file) != "text")
-
-
 def _holds_conversations(files: list[str], key: str) -> bool:
     """By the first record, which is plain text if that is all it has."""
     for file in files:
@@ -139,9 +130,3 @@ def _holds_conversations(files: list[str], key: str) -> bool:
             for _, record in found:
                 return names_conversation(record) or not isinstance(record.get(key), str | bytes)
     raise UserError(f"{files[0]} is empty: it holds no conversations. Check the file.")
-
-
-def _digest(file: str) -> str:
-    keep_alive()
-    with Path(file).open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
