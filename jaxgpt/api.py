@@ -129,7 +129,7 @@ class Model:
 
 
 def load_model(model: str | os.PathLike[str], *, tensor: int = 1, precision: str = "fp32") -> Model:
-    """Open a workdir, a checkpoint in it, a Hugging Face folder or a hub name.
+    """Open a workdir, a checkpoint in it, an average, a Hugging Face folder or a hub name.
 
     `tensor` devices share each matrix, and the others are data parallel. `precision` is fp32, bf16 or fp16.
     """

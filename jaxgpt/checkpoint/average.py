@@ -41,7 +41,12 @@ def average_models(models: Sequence[StoredModel], weights: Sequence[float], outp
     config, tokenizer = _common_config(models), _common_tokenizer(models)
     _report_repeats(models)
     sources = [{**model.origin, "weight": weight} for model, weight in zip(models, weights, strict=True)]
-    facts = {"models": sources, "model_type": next((model.model_type for model in models if model.model_type), None)}
+    facts: dict[str, Any] = {
+        "models": sources,
+        "model_type": next((model.model_type for model in models if model.model_type), None),
+    }
+    if points := [model.branch_point for model in models if model.branch_point]:
+        facts["branch_point"] = max(points, key=lambda point: (point["consumed_tokens"], point["workdir"]))
     with _new_folder(output) as draft:
         terms = collections.defaultdict(list)
         # Sums are rounded, so they are taken in an order that does not depend on the command's.

@@ -39,7 +39,7 @@ class AveragedModel(StoredModel):
         with naming(f"In the average {folder}"):
             config = Config.build(flatten(known_groups(description["config"]))).model
         super().__init__(str(folder), config, str(folder / "tokenizer"))
-        self.model_type = description.get("model_type")
+        self.model_type, self.branch_point = description.get("model_type"), description.get("branch_point")
 
     def lazy_weights(self) -> Any:
         def lazy(name: str, wanted: Any) -> LazyArray:

@@ -74,6 +74,20 @@ class SavedCheckpoint:
         return self.description["progress"]["step"]
 
     @property
+    def consumed_tokens(self) -> int:
+        """Version 0.1.0 counted none."""
+        progress = self.description["progress"]
+        return progress.get("consumed_tokens", progress["trained_samples"] * self.settings["model.seq_length"])
+
+    @property
+    def branch_point(self) -> dict[str, Any]:
+        """Its run, and its place there. The line of metrics tells that run from a later one in the same folder."""
+        path = self.path.absolute()
+        run = (path.parents[1] if path.parent.name == "checkpoints" else path).resolve()
+        line = self.description.get("last_metrics_line", "")
+        return {"workdir": str(run), "step": self.step, "consumed_tokens": self.consumed_tokens, "metrics_line": line}
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The config of the run that saved it, as `group.key` values."""
         return _UNRECORDED | flatten(self.description["config"])

@@ -30,6 +30,8 @@ class StoredModel(abc.ABC):
 
     def __init__(self, name: str, config: ModelConfig, tokenizer_source: str) -> None:
         self.name, self.config, self.tokenizer_source = name, config, tokenizer_source
+        self.branch_point: dict[str, Any] | None = None
+        """Where in a run its weights come from, if they do."""
         self._load_tokenizer = functools.partial(load_tokenizer, tokenizer_source)
 
     @abc.abstractmethod
@@ -106,7 +108,7 @@ class CheckpointModel(StoredModel):
         saved.verify("tokenizer/")
         super().__init__(str(saved.path), saved.model, str(saved.tokenizer_folder))
         self._saved, self._load_tokenizer = saved, saved.reading()(self._load_tokenizer)
-        self.model_type = saved.model_type
+        self.model_type, self.branch_point = saved.model_type, saved.branch_point
 
     @property
     def origin(self) -> dict[str, Any]:

@@ -112,6 +112,7 @@ _CONDITIONAL: tuple[tuple[str, str, typing.Callable[["Config"], bool]], ...] = (
         lambda c: "muon" in c.optimizer.names,
     ),
     ("train.eval_samples", "train.eval_data=fixed", lambda c: c.train.eval_data == "fixed"),
+    ("data.chat_template data.chat_overlong data.chat_date", "data.chat", lambda c: c.data.chat),
     ("train.fp8_format", "train.fp8", lambda c: c.train.fp8),
     ("optimizer.loss_scale", "train.precision=fp16", lambda c: c.train.precision == "fp16"),
     (

@@ -25,6 +25,8 @@ class Dataset(abc.ABC):
     """Of each sequence, as int32."""
     is_continuous = False
     """Whether each sequence goes on where the last one stopped, so that they are not to be shuffled."""
+    is_packed = False
+    """Whether each sequence is a whole row of conversations."""
 
     def __len__(self) -> int:
         return len(self.lengths)

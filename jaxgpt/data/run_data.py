@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from jaxgpt.config import SETTINGS, Config, DataConfig
+from jaxgpt.data.chat.sources import ChatSources
 from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.indexed import as_prefix
 from jaxgpt.data.limits import check_datasets
@@ -22,16 +23,16 @@ from jaxgpt.data.order import (
     with_found,
 )
 from jaxgpt.data.paths import parse_paths, parse_split
-from jaxgpt.data.sample_index import DatasetSplit
+from jaxgpt.data.sample_index import DatasetSplit, window_count
 from jaxgpt.data.samples import Samples
-from jaxgpt.data.sources import Sources
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.util.progress import keep_alive
 
 SPLITS = {"train": "training", "valid": "validation", "test": "test"}
 
-_READING = ("split", "json_key", "prepend_bos", "eod_id", "chat")  # what makes a phase's paths into its tokens
+# What makes a phase's paths into its tokens.
+_READING = ("split", "json_key", "prepend_bos", "eod_id", "chat", "chat_template", "chat_overlong", "chat_date")
 _FIXED_SEED = SETTINGS["train.seed"].default  # so that runs with different seeds compare too
 
 _Selection = tuple[list[DatasetSplit], list[float] | None]
@@ -54,7 +55,7 @@ class RunData:
     ) -> None:
         data, seed, self._seq_length = config.data, config.train.seed, config.model.seq_length
         self._data, self._vocab_size = data, config.model.vocab_size
-        self._sources = sources = Sources(data, self._vocab_size)
+        self._sources = sources = ChatSources(data, self._vocab_size, self._seq_length)
         sizes = {"train": train_samples, "valid": valid_samples, "test": test_samples}
         # Every split is opened and checked before the first index is built, which may take minutes.
         train, weights = _select(data, sources, "train")
@@ -66,21 +67,21 @@ class RunData:
         if pinned is not None:
             check_order(pinned)
             self.order = resume_order(self.order, self._with_sizes(pinned), consumed, data.allow_new_order)
-        self.fixed_samples: int | None = None
-        """The samples in each evaluation, if those are always the same."""
-        planned = self.order["planned"]
-        if config.train.eval_data == "fixed" and valid_samples:
-            self.fixed_samples = self._fix_evaluation(config, (pinned or {}).get("evaluation"), held_out)
-            sizes |= dict.fromkeys(held_out, self.fixed_samples)
+        planned, is_fixed = self.order["planned"], config.train.eval_data == "fixed"
+        if is_fixed and valid_samples:
+            sizes |= dict.fromkeys(held_out, self._fix_evaluation(config, (pinned or {}).get("evaluation"), held_out))
             seed, planned = _FIXED_SEED, dict.fromkeys(held_out, 0)
 
         def build(split: str, parts: list[DatasetSplit], weights: list[float] | None) -> Samples:
             for part in parts:
-                if part.tokens <= self._seq_length:
+                if part.tokens <= self._seq_length and not part.dataset.is_packed:
                     message = "The %s split of %s has only %d tokens, so each sample repeats them."
                     logger.warning(message, SPLITS[split], part.name, part.tokens)
             phase = self.order if split == "train" else describe_order(parts, weights, seed, self._seq_length, planned)
-            return Samples(parts, phase, split, sizes[split], sources.vocab_size, sources.cache)
+            size = sizes[split]
+            if is_fixed and split != "train" and not (weights and parts[1:]):  # no sample need be read twice
+                size = min(size, sum(max(part.samples(self._seq_length), 1) for part in parts))
+            return Samples(parts, phase, split, size, sources.vocab_size, sources.cache)
 
         self.train = build("train", train, weights)
         (valid, valid_weights), (test, test_weights) = (held_out.get(split, ([], None)) for split in ("valid", "test"))
@@ -121,7 +122,10 @@ class RunData:
     def _reopen(self, phase: Phase, split: str) -> _Selection:
         """A split of an earlier phase's sources, from where they were last seen."""
         data = dataclasses.replace(self._data, **phase["reading"])
-        sources = self._sources if phase["reading"] == reading_of(self._data) else Sources(data, self._vocab_size)
+        if data.chat and not self._data.chat and split != "train":
+            raise UserError(f"The phase from sample {phase['first_sample']} held conversations, which need data.chat.")
+        is_alike = (phase["reading"], phase["seq_length"]) == (reading_of(self._data), self._seq_length)
+        sources = self._sources if is_alike else ChatSources(data, self._vocab_size, phase["seq_length"])
         names = [each.get("path", each["name"]) for each in phase["datasets"]]
         try:
             parts = _parts(names, sources, "train", phase["reading"]["split"])
@@ -131,6 +135,10 @@ class RunData:
             phase, describe_order(parts, phase["weights"], phase["seed"], phase["seq_length"], {})
         ):
             raise UserError(f"The phase from sample {phase['first_sample']} needs its data as it was: {change}.")
+        if split == "train":
+            return parts, phase["weights"]
+        if data.chat and phase["seq_length"] != self._seq_length:  # evaluation's rows have the present length
+            sources = ChatSources(data, self._vocab_size, self._seq_length)
         return _parts(names, sources, split, phase["reading"]["split"]), phase["weights"]
 
     def _with_sizes(self, pinned: Phase) -> Phase:
@@ -168,13 +176,16 @@ def reading_of(data: DataConfig) -> dict[str, Any]:
     return {key: getattr(data, key) for key in _READING} | ({"split": None} if data.train_path else {})
 
 
-def training_tokens(config: Config) -> int:
-    """Tokens in one epoch of the training split, over all of its datasets."""
-    parts, _ = _select(config.data, Sources(config.data, config.model.vocab_size), "train")
-    return sum(part.tokens for part in parts)
+def epoch_samples(config: Config) -> int:
+    """Samples in one epoch of the training split, over all of its datasets."""
+    sources = ChatSources(config.data, config.model.vocab_size, config.model.seq_length)
+    parts, _ = _select(config.data, sources, "train")
+    return window_count(
+        sum(part.tokens for part in parts) + any(part.dataset.is_packed for part in parts), config.model.seq_length
+    )
 
 
-def _select(data: DataConfig, sources: Sources, split: str) -> _Selection:
+def _select(data: DataConfig, sources: ChatSources, split: str) -> _Selection:
     """There are no datasets if the split has no path and no share."""
     key = f"data.{split}_path" if (own_path := getattr(data, f"{split}_path")) else "data.path"
     if not (path := own_path or data.path):
@@ -185,12 +196,11 @@ def _select(data: DataConfig, sources: Sources, split: str) -> _Selection:
         return [], None
     names, weights = parse_paths(path, key)
     check_datasets(len(names), key)
-    return _parts(names, sources, split, None if own_path else data.split), None if own_path and not names[
-        1:
-    ] else weights
+    parts = _parts(names, sources, split, None if own_path else data.split)
+    return parts, None if own_path and len(names) == 1 else weights
 
 
-def _parts(names: list[str], sources: Sources, split: str, shares: str | None) -> list[DatasetSplit]:
+def _parts(names: list[str], sources: ChatSources, split: str, shares: str | None) -> list[DatasetSplit]:
     """`shares` is `data.split`, or None for whole datasets."""
     low, high = parse_split(shares)[list(SPLITS).index(split)] if shares is not None else (0.0, 1.0)
     if low == high:
@@ -216,6 +226,7 @@ def _parts(names: list[str], sources: Sources, split: str, shares: str | None) -
                 f"The {SPLITS[split]} split of {name} is empty: data.split={shares} gives it no tokens of the "
                 f"{len(dataset):,} documents. Give it a larger share{otherwise}."
             )
+        parts[-1] = sources.pack(parts[-1])
         dataset.release_pages()
     return parts
 

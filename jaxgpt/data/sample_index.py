@@ -37,10 +37,8 @@ class DatasetSplit:
     def tokens(self) -> int:
         return int(self.dataset.lengths[self.start : self.stop].sum(dtype=np.int64))
 
-    @property
-    def is_packed(self) -> bool:
-        """Whether each sequence is a whole row of conversations."""
-        return getattr(self.dataset, "is_packed", False)
+    def samples(self, seq_length: int, epochs: int = 1) -> int:
+        return window_count(epochs * self.tokens + self.dataset.is_packed, seq_length)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,6 +128,10 @@ class Shuffle:
             if not part.dataset.is_continuous:
                 for_documents.shuffle(documents[first * count : last * count])
             keep_alive()
+        if (
+            part.dataset.is_packed
+        ):  # a sample ends with the next row's first token, so the last row needs one to follow it
+            documents = np.append(documents, documents[0])
         windows = np.arange(self.samples, dtype=index_dtype(self.samples))
         for low, high in itertools.pairwise(itertools.chain([0], map(self.windows_in, self.stops))):
             for_windows.shuffle(windows[low:high])
@@ -143,7 +145,7 @@ class Shuffle:
         return {"documents": documents, "ends": np.cumsum(ends, out=ends), "windows": windows}
 
     def windows_in(self, epochs: int) -> int:
-        return window_count(epochs * self.part.tokens, self.seq_length)
+        return self.part.samples(self.seq_length, epochs)
 
 
 def megatron_shuffle(part: DatasetSplit, seq_length: int, seed: int, samples: int) -> Shuffle:

@@ -2,16 +2,16 @@
 
 import threading
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from jaxgpt.data.blend import most_taken
 from jaxgpt.data.blend_index import BlendIndex
 from jaxgpt.data.cache import Cache
+from jaxgpt.data.chat.packing import PackedDataset
 from jaxgpt.data.flat import FlatDataset
 from jaxgpt.data.limits import check_samples
-from jaxgpt.data.marks import UNSCORED, ids_of
+from jaxgpt.data.marks import STARTS, UNSCORED, ids_of
 from jaxgpt.data.order import Phase, places_of, shares_of
 from jaxgpt.data.sample_index import DatasetSplit, SampleIndex
 from jaxgpt.data.source_order import shuffles_for
@@ -72,15 +72,17 @@ class Samples:
         batch = np.empty((len(sample_numbers), self.seq_length + 1), np.int32)
         for key, (rows, samples) in self._locate(np.asarray(sample_numbers, np.int64)).items():
             tokens, part = self._indexes[key].read(samples), self.parts[key[0]]
-            check_ids(ids_of(tokens) if part.is_packed else tokens, self._vocab_size, part.name)
+            check_ids(ids_of(tokens) if part.dataset.is_packed else tokens, self._vocab_size, part.name)
             batch[rows] = tokens
+            if part.dataset.is_packed:  # the next row's first token is no part of this one
+                batch[rows, -1] = ids_of(tokens[:, -2]) | STARTS | UNSCORED
         return batch
 
     def origin(self, sample_number: int) -> tuple[str, list[tuple[int, str]]]:
         """Its source; and for each document in it, where that begins in the sample and where it is from."""
         ((key, (_, samples)),) = self._locate(np.array([sample_number])).items()
         part, (sequences, within, counts) = self.parts[key[0]], self._indexes[key].pieces(samples)
-        if part.is_packed:
+        if isinstance(part.dataset, PackedDataset):
             return part.name, part.dataset.places(int(sequences[0]))
         if isinstance(part.dataset, FlatDataset):
             return part.name, [(0, part.dataset.place(int(sequences[0]), int(within[0])))]
@@ -112,12 +114,6 @@ class Samples:
             for choice, link in keys:
                 if (choice, link) not in self._indexes:
                     self._indexes[choice, link] = self._shuffles[choice][link][0].index(self._cache)
-
-
-def scored(rows: Any, masked_eod: int | None) -> Any:
-    """Whether a loss falls on each token but the first. In plain text none does after `masked_eod`."""
-    is_chat = rows[:, :1] < 0
-    return (rows[:, 1:] & UNSCORED == 0) & (is_chat | (rows[:, :-1] != (-1 if masked_eod is None else masked_eod)))
 
 
 def check_ids(tokens: np.ndarray, vocab_size: int, dataset: str) -> None:

@@ -35,7 +35,7 @@ def shuffles_for(
 ) -> list[tuple[Shuffle, int]]:
     """Shuffles, and how many samples each gives, that reach at least `samples` past the place."""
     chain: list[tuple[Shuffle, int]] = []
-    if place.planned is not None and not part.is_packed:
+    if place.planned is not None and not part.dataset.is_packed:
         first = megatron_shuffle(part, seq_length, seed, place.planned)
         chain = [(first, first.samples)]
         # Megatron shuffles epochs together, so going on there would repeat tokens while others are unseen.

@@ -19,7 +19,7 @@ from jaxgpt.run import resume
 from jaxgpt.run.clock import Clock, samples_on
 from jaxgpt.run.history import History, progress_of
 from jaxgpt.run.settings import branch_config, config_for, settings_of
-from jaxgpt.train.progress import RemainingSteps
+from jaxgpt.train.progress import RemainingSteps, skip_ranges
 
 logger = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ def roll_back(parent: Path, first: int, last: int, flags: Flags) -> Config:
         then = settings_of(back if changes and changes[0] < following else SavedCheckpoint(kept[following]))
     span = int(history.positions(first)[0]), history.end_of(last)
     logger.info("Rolling back to step %d, without samples %d-%d.", back.step, *span)
-    skips = [then.train.skip_samples, "{}-{}".format(*span), flags.get("train.skip_samples")]
+    skips = [_skips_ahead(then, back), "{}-{}".format(*span), flags.get("train.skip_samples")]
     departures = {
         key: then[key] for key in ("checkpoint.scheduler", "data.allow_new_order", "checkpoint.allow_new_rope")
     }
@@ -177,7 +177,14 @@ def _over(saved: SavedCheckpoint, settings: Flags, flags: Flags, base: Config | 
     allowed: dict[str, Any] = {"data.allow_new_order": True} if _ORDER_KEYS & flags.keys() else {}
     if any(SETTINGS[key].resume == "schedule" for key in parse_values(flags)):
         allowed |= {"checkpoint.scheduler": "config"}
-    return branch_config(base or settings_of(saved), saved, merge({**settings, **allowed}, flags))
+    base = base or settings_of(saved)
+    base = base.override({"train.skip_samples": _skips_ahead(base, saved)})
+    return branch_config(base, saved, merge({**settings, **allowed}, flags))
+
+
+def _skips_ahead(config: Config, saved: SavedCheckpoint) -> str:
+    consumed = progress_of(saved).consumed_samples
+    return ",".join(f"{first}-{end}" for first, end in skip_ranges(config.train.skip_samples) if end > consumed)
 
 
 def _refuse(flags: Flags, keys: Any, reason: str) -> None:

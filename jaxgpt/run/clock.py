@@ -143,7 +143,8 @@ def _resumed(
             "(in Megatron's flags, --override-lr-scheduler or --use-checkpoint-lr-scheduler)."
         )
     resized = resume.changed(config, saved, ["train.global_batch_size"])
-    if resized or total != round(saved.description["total_samples"] * ratio) or (schedule != kept and not changed):
+    has_moved = total != round(saved.description["total_samples"] * ratio) or (schedule != kept and not changed)
+    if (resized or has_moved) and (kept.decay_style, kept.weight_decay_style) != ("constant", "constant"):
         logger.info(
             "The schedule stays as the run first set it: warm-up over %d samples, and decay until sample %d; the run "
             "now ends at %d. To stretch the decay over the new length, add --config.checkpoint.scheduler=config.",

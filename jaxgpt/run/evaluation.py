@@ -14,7 +14,7 @@ from jaxgpt.cluster.watchdog import Watchdog
 from jaxgpt.config import Config
 from jaxgpt.data import marks
 from jaxgpt.data.run_data import RunData
-from jaxgpt.data.samples import Samples, scored
+from jaxgpt.data.samples import Samples
 from jaxgpt.data.token_bytes import token_bytes
 from jaxgpt.run.prefetch import evaluation_batches
 from jaxgpt.train.progress import RemainingSteps
@@ -34,7 +34,7 @@ class Evaluator:
         """Validate, and at the last step also test. Once `should_stop` holds, the result is worth nothing."""
 
         def sums(samples: Samples, at: int | None) -> np.ndarray:
-            spans, results, size = self.remaining.evaluation_spans(at, self.data.fixed_samples), [], 0.0
+            spans, results, size = self.remaining.evaluation_spans(at, len(samples)), [], 0.0
             with closing(evaluation_batches(self.trainer, samples, spans, self.config.data.num_workers)) as batches:
                 for span, batch in zip(spans, batches, strict=True):
                     self.watchdog.progress(f"evaluating step {step}")
@@ -62,7 +62,7 @@ class Evaluator:
         """Of the scored tokens in this process's share of a batch. NaN if they are not the tokenizer's."""
         rank, count = processes.share()
         rows, table = samples.read(np.arange(first + rank, first + size, count)), self._token_bytes
-        is_scored = scored(rows, self.data.tokenizer.eod if self.config.data.eod_mask_loss else None)
+        is_scored = marks.scored(rows, self.data.tokenizer.eod if self.config.data.eod_mask_loss else None)
         targets = marks.ids_of(rows[:, 1:])[is_scored]
         return math.nan if table is None or targets.max(initial=0) >= len(table) else float(table[targets].sum())
 

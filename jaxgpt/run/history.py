@@ -66,20 +66,14 @@ class History:
 
 
 def progress_of(saved: SavedCheckpoint) -> Progress:
-    """Version 0.1.0 counted no tokens."""
-    stated = saved.description["progress"]
-    return Progress(**{"consumed_tokens": stated["trained_samples"] * saved.settings["model.seq_length"]} | stated)
+    return Progress(**saved.description["progress"] | {"consumed_tokens": saved.consumed_tokens})
 
 
-def describe_parent(source: SavedCheckpoint | str, key: str, workdir: Path | None) -> dict[str, Any] | None:
-    """What a run records of the checkpoint or the model that it began from. `key` is the setting that named it."""
-    if isinstance(source, str):
-        return {"key": key, "workdir": source, "step": None, "consumed_tokens": None}
-    path, at = source.path.absolute(), progress_of(source)
-    run = (path.parents[1] if path.parent.name == "checkpoints" else path).resolve()
-    # A run that goes on from its own archived checkpoint is no child of it.
-    if workdir is None or (key == "resume_from" and source.description.get("workdir") == str(workdir.resolve())):
-        return source.description.get("parent")
-    place = {"workdir": str(run), "relative": os.path.relpath(run, workdir.resolve())}
-    proof = {"metrics_line": source.description.get("last_metrics_line", "")}  # tells it from a later run in its folder
-    return {"key": key, **place, "step": at.step, "consumed_tokens": at.consumed_tokens, **proof}
+def describe_parent(key: str, point: dict[str, Any], workdir: Path | None) -> dict[str, Any]:
+    """What a run records of the `branch_point` that the setting `key` led it to."""
+    relative = (
+        {"relative": os.path.relpath(point["workdir"], workdir.resolve())}
+        if workdir and point["step"] is not None
+        else {}
+    )
+    return {"key": key, **point, **relative}

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgpt.checkpoint.format import SavedCheckpoint, checkpoint_folders
 from jaxgpt.config import Config
 from jaxgpt.data import marks
-from jaxgpt.data.samples import Samples, scored
+from jaxgpt.data.samples import Samples
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network
 from jaxgpt.inference.score import token_losses
@@ -42,7 +42,7 @@ class RunSamples:
         """Each sample of a step, with the masks that it was trained under, and no dropout."""
         (samples, positions), data, tokenizer = self.of_step(step), self.config.data, self.data.tokenizer
         rows = samples.read(positions)
-        is_scored = scored(rows, tokenizer.eod if data.eod_mask_loss else None)
+        is_scored = marks.scored(rows, tokenizer.eod if data.eod_mask_loss else None)
         documents, places = documents_and_positions(jnp.asarray(rows[:, :-1]), data, tokenizer.eod or 0)
         losses = token_losses(network, marks.ids_of(rows), documents, places, batch_tokens)
 

@@ -78,8 +78,8 @@ def introduce(
     if config.train.fp8 and device.platform == "cpu":
         logger.info("A CPU has no fp8 matmuls. It rounds their operands as a GPU would, and gains no speed by it.")
     logger.info(f"Length: {remaining.last_step:,} steps, {remaining.tokens_at_end:,} tokens.")
-    if data.fixed_samples and data.valid:
-        logger.info("Each evaluation reads the same %s.", counted(data.fixed_samples, "sample"))
+    if config.train.eval_data == "fixed" and data.valid:
+        logger.info("Each evaluation reads the same %s.", counted(sum(map(len, data.valid.values())), "sample"))
     if config.train.eval_iters and not data.valid:
         logger.info("There is no validation data, so there will be no validation loss.")
     if start.checkpoint:

@@ -11,7 +11,6 @@ import jax
 
 from jaxgpt.checkpoint.format import SavedCheckpoint, checkpoint_folders, find_checkpoint
 from jaxgpt.checkpoint.reader import newest_whole
-from jaxgpt.checkpoint.stored_model import CheckpointModel
 from jaxgpt.cluster import processes
 from jaxgpt.config import SETTINGS, Config, ModelConfig
 from jaxgpt.config.model import ROTARY_DETAILS
@@ -98,7 +97,11 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
     config, tokenizer = vocabulary.from_checkpoint(config, saved)
     resume.check_same_model(config, saved)
     with_optimizer = asked.load_optimizer or superseded or not asked.resume_from
-    parent = saved.description.get("parent") if own else describe_parent(saved, "resume_from", workdir)
+    # A run that goes on from its own archived checkpoint is no child of it.
+    is_same_run = own or (workdir and saved.description.get("workdir") == str(workdir.resolve()))
+    parent = (
+        saved.description.get("parent") if is_same_run else describe_parent("resume_from", saved.branch_point, workdir)
+    )
     start = Start(config, tokenizer, saved, with_optimizer, model_type=saved.model_type, parent=parent)
     if start.with_optimizer:
         resume.check_same_optimizer(config, saved)
@@ -142,9 +145,8 @@ def _from_model(config: Config, name: str, workdir: Path | None) -> Start:
         if key not in config.chosen and (theirs := getattr(model.config, key.removeprefix("model."))) != config[key]:
             logger.info("%s was trained with %s=%g. This run has the config's %g.", name, key, theirs, config[key])
     config, tokenizer = vocabulary.from_model(_adopt(config, model.config, name), model, name)
-    parent = describe_parent(
-        SavedCheckpoint(Path(model.name)) if isinstance(model, CheckpointModel) else name, "init_from", workdir
-    )
+    point = model.branch_point or {"workdir": name, "step": None, "consumed_tokens": None}
+    parent = describe_parent("init_from", point, workdir)
     return Start(config, tokenizer, weights=model.weights, model_type=model.model_type, parent=parent)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgpt.config import Config
 from jaxgpt.config.limits import MOST_SAMPLES
-from jaxgpt.data.run_data import training_tokens
+from jaxgpt.data.run_data import epoch_samples
 from jaxgpt.data.samples import Samples
 from jaxgpt.errors import UserError
 from jaxgpt.optim.batch_sizes import BatchSizes
@@ -103,11 +103,11 @@ class RemainingSteps(Sequence[tuple[int, int]]):
             evaluation,
         )
 
-    def evaluation_spans(self, step: int | None = None, fixed: int | None = None) -> list[tuple[int, int]]:
-        """The batches of the validation at a step, or else of the test: the first `fixed` samples, or the next ones."""
+    def evaluation_spans(self, step: int | None, samples: int) -> list[tuple[int, int]]:
+        """The batches of the validation at a step, or else of the test, in a set of so many `samples`."""
         batch, count = self._train.global_batch_size, self._train.eval_iters
-        if fixed is not None:
-            return [(first, min(batch, fixed - first)) for first in range(0, fixed, batch)]
+        if self._train.eval_data == "fixed":
+            return [(first, min(batch, samples - first)) for first in range(0, samples, batch)]
         earlier = 0 if step is None else (step - 1) // self._train.eval_interval * count
         return [((earlier + number) * batch, batch) for number in range(count)]
 
@@ -145,7 +145,7 @@ def _samples_asked(config: Config, start: Progress) -> int:
     if train.tokens is not None:
         return max(start.trained_samples + (train.tokens - start.consumed_tokens) // config.model.seq_length, 0)
     if train.epochs is not None:
-        return int(train.epochs * ((training_tokens(config) - 1) // config.model.seq_length))
+        return int(train.epochs * epoch_samples(config))
     if train.iters is None and train.samples is None:
         raise UserError("The run has no length. Set train.tokens, train.iters, train.samples or train.epochs.")
     return train.samples or 0

@@ -8,9 +8,12 @@ import pytest
 from jaxgpt.data.chat import dataset as chat_dataset
 from jaxgpt.data.chat import packing
 from jaxgpt.data.marks import STARTS, UNSCORED
+from jaxgpt.data.run_data import epoch_samples
 from jaxgpt.data.sample_index import DatasetSplit
 from jaxgpt.errors import UserError
 from tests.chat.support import UNMARKED, conversations_in, exchange, packed, random_records, shown, sources, write
+from tests.data.support import everything, run_data
+from tests.support import small_config
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -74,3 +77,14 @@ def test_the_fingerprint_follows_tokens_and_masks_and_not_names(tmp_path):
     first = fingerprint("a.jsonl", records)
     assert fingerprint("b.jsonl", ["", *records]) == first
     assert first not in (fingerprint("a.jsonl", same_ids), fingerprint("a.jsonl", records, UNMARKED.replace(";", ",")))
+
+
+def test_each_epoch_has_every_row_once_however_long_the_run(tmp_path):
+    name = write(tmp_path / "chats.jsonl", random_records(40))
+    settings = {"data__chat": True, "data__chat_template": "builtin:plain", "model__seq_length": 200}
+    rows = run_data(name, **settings).train.parts[0].dataset
+    assert epoch_samples(small_config(data__train_path=name, **settings)) == len(rows)
+    one, three = (everything(run_data(name, epochs * len(rows), **settings).train) for epochs in (1, 3))
+    assert (one == three[: len(rows)]).all()
+    for epoch in np.split(three, 3):
+        assert sorted(epoch[:, :-1].tolist()) == sorted(rows[number].tolist() for number in range(len(rows)))

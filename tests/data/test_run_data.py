@@ -12,7 +12,7 @@ import pytest
 from jaxgpt.data.cache import Cache
 from jaxgpt.data.loader import load_batches
 from jaxgpt.data.paths import parse_paths
-from jaxgpt.data.run_data import training_tokens
+from jaxgpt.data.run_data import epoch_samples
 from jaxgpt.errors import UserError
 from jaxgpt.util import progress
 from tests.data.support import TEXTS, counting_dataset, documents_of, everything, json_lines, run_data, write_dataset
@@ -31,7 +31,7 @@ def test_splits_do_not_overlap():
     data = run_data("a", 200, 50, 50, data__split="6,3,1")
     found = [set(everything(samples).flat) for samples in (data.train, data.valid["valid"], data.test)]
     assert found == [set(range(600)), set(range(600, 900)), set(range(900, 1000))]
-    assert training_tokens(small_config(data__path="a b", data__split="6,3,1", model__vocab_size=4000)) == 2400
+    assert epoch_samples(small_config(data__path="a b", data__split="6,3,1", model__vocab_size=4000)) == 2399 // 16
 
 
 def test_one_document_cannot_be_split():

@@ -12,13 +12,14 @@ from jaxgpt.cli import main
 from tests.data.support import json_lines, write_dataset
 from tests.run.runs import arrays, assert_same_state, column, from_step, records, rewound, saved, snapshot, untimed
 
+FIXED = {"train__eval_data": "fixed", "data__split": "60,30,10"}
 STEADY = {"optimizer__decay_style": "constant", "optimizer__warmup_iters": 2, "model__position_embedding_type": "rope"}
 
 
 @pytest.fixture(scope="module")
 def trunk(train, tmp_path_factory):
     """Twenty steps at a constant rate, with a fixed evaluation. Tests only read it."""
-    return train(tmp_path_factory.mktemp("trunk") / "run", train__eval_data="fixed", **STEADY)
+    return train(tmp_path_factory.mktemp("trunk") / "run", **FIXED, **STEADY)
 
 
 @pytest.fixture
@@ -77,7 +78,7 @@ def test_a_cool_down_has_the_bits_of_a_run_that_planned_it(train, trunk, branch,
     assert "already holds another run" in branch(*words[:3], "--steps=9", fails=True)
     branch(*words)
     planned = STEADY | {"optimizer__decay_style": "WSD", "optimizer__wsd_decay_iters": 10, "optimizer__min_lr": 0}
-    whole = train(tmp_path / "whole", train__eval_data="fixed", optimizer__wsd_decay_style="linear", **planned)
+    whole = train(tmp_path / "whole", optimizer__wsd_decay_style="linear", **FIXED, **planned)
     assert_same_state(cooled, whole)
     assert untimed(cooled) == untimed(whole)[-len(untimed(cooled)) :]
     assert column(cooled, "lr") == pytest.approx(np.linspace(2e-3, 2e-4, 10))
@@ -94,7 +95,7 @@ def test_a_cool_down_from_a_cosine_begins_at_the_rate_that_it_had(unbroken, bran
 
 
 def test_a_longer_context_keeps_the_optimizer_the_tokens_and_the_schedule(train, branch, command, tmp_path):
-    settings = {"model__position_embedding_type": "rope", "train__global_batch_size": 16, "train__eval_data": "fixed"}
+    settings = {"model__position_embedding_type": "rope", "train__global_batch_size": 16} | FIXED
     parent = train(tmp_path / "short", **settings)
     words = "--seq-length=32", "--config.model.rotary_scaling=yarn", "--config.train.exit_at_iter=12"
     longer = branch("context", parent / "checkpoints" / "10", tmp_path / "long", *words)
@@ -175,7 +176,7 @@ def test_a_fixed_evaluation_reads_the_same_under_any_batch_layout_length_and_mix
     copy = rewound(trunk, tmp_path / "copy", 10)
     changes = {"train__global_batch_size": 12, "parallel__tensor": 2, "data__path": f"1 {train.text} 3 {other}"}
     frozen = {"optimizer__lr": 0, "checkpoint__scheduler": "config", "data__allow_new_order": True, "train__seed": 7}
-    train(copy, train__eval_data="fixed", train__iters=25, **STEADY, **changes, **frozen)
+    train(copy, train__iters=25, **FIXED, **STEADY, **changes, **frozen)
     losses = column(copy, "valid_loss")[1:]
     assert losses == pytest.approx([column(trunk, "valid_loss")[1]] * 4, rel=1e-6)
     assert column(copy, "valid_bits_per_byte")[1:] == pytest.approx([loss / math.log(2) for loss in losses])

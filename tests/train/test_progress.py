@@ -71,7 +71,7 @@ def test_tokens_and_a_list_of_batches_hold_through_changes_of_length(seed):
 def test_the_splits_are_sized_as_in_megatron():
     remaining = RemainingSteps(small_config(train__iters=25, train__eval_interval=10, train__eval_iters=3))
     assert remaining.split_sizes() == (200, 72, 24)
-    assert [remaining.evaluation_spans(step)[0][0] for step in (10, 20, 25)] == [0, 24, 48]
+    assert [remaining.evaluation_spans(step, 72)[0][0] for step in (10, 20, 25)] == [0, 24, 48]
 
 
 def test_epochs_count_whole_samples_of_the_training_split(tmp_path):
