@@ -85,6 +85,29 @@ def current() -> None:
         )
 
 
+DIAGNOSTICS = ("log__grad_norm_by_layer", "log__update_norm_by_layer", "log__activation_rms_by_layer", "log__max_logit")
+# Preset, cluster, micro-batch and other keys.
+WATCHED = [
+    ("gpt2_124m", "h100", 32, {"train__global_batch_size": 512}),
+    ("llama_7b", "h100", 2, SHORT_LLAMA | {"train__global_batch_size": 32}),
+    ("modern_124m", "h100:8x8", 8, {"parallel__zero": 1}),
+    ("gpt3_1_3b", "h100:8", 4, {"parallel__pipeline": 2, "parallel__tensor": 2, "parallel__zero": 1}),
+]
+
+
+def diagnostics() -> None:
+    """What the figures by layer, the largest logit and the spike rule cost, all together."""
+    watching = dict.fromkeys([*DIAGNOSTICS, "train__skip_spikes"], True)
+    for preset, cluster, rows, settings in WATCHED:
+        off, on = (inspect(preset, cluster, train__micro_batch_size=rows, **settings | more) for more in ({}, watching))
+        print(
+            f"{preset} on {cluster}, {off.strategy}: modelled {1e3 * off.time.seconds:,.1f} ms off and "
+            f"{1e3 * on.time.seconds:,.1f} on ({on.time.seconds / off.time.seconds - 1:+.1%}); MFU {off.time.mfu:.1%} "
+            f"and {on.time.mfu:.1%}; peak {off.peak_bytes / GIB:.2f} and {on.peak_bytes / GIB:.2f} GiB",
+            flush=True,
+        )
+
+
 def zero() -> None:
     parameters = parameter_count(load_config("gpt3_1_3b").model)
     for stage, bytes_each in enumerate([18, 6 + 12 / 8, 2 + 16 / 8, 18 / 8]):
@@ -133,7 +156,7 @@ def idle() -> None:
 
 
 TABLES: dict[str, Callable[[], None]] = {
-    table.__name__: table for table in (idle, one_gpu, current, deep, zero, pipeline, domino, large)
+    table.__name__: table for table in (idle, one_gpu, current, diagnostics, deep, zero, pipeline, domino, large)
 }
 
 if __name__ == "__main__":

@@ -43,6 +43,8 @@ THREE_PARTS = "run/test_resume.py::test_a_run_in_three_parts_has_the_same_bits"
 EXPORTED = "compat/test_families.py::test_a_changed_setting_is_refused_by_name_or_exported_with_the_same_logits"
 PLAIN = "model/test_gpt.py::test_loss_and_gradients_match_the_plain_network"
 RING = "inference/test_generate.py::test_a_windows_ring_gives_the_logits_of_the_whole_text"
+BY_LAYER = "train/test_diagnostics.py::test_the_figures_are_those_of_the_plain_network[gpt2-interleaved]"
+SKIPPED = "run/test_spikes.py::test_the_bad_step_alone_is_skipped_and_has_a_line_and_its_checkpoint"
 
 FAULTS = [
     Fault(
@@ -284,6 +286,38 @@ FAULTS = [
         "dict.fromkeys(found - taken, group)",
         "dict.fromkeys(found, group)",
         "optim/test_groups.py::test_each_group_steps_as_optax_would_and_frozen_ones_have_no_state_and_no_norm",
+    ),
+    Fault(
+        "spikes",
+        "the norms by layer are in the order of their storage",
+        "train/diagnostics.py",
+        "np.argsort(np.concatenate(numbers))",
+        "np.argsort(np.concatenate(numbers) >= 0, stable=True)",
+        BY_LAYER,
+    ),
+    Fault(
+        "spikes",
+        "the largest logit may be a padded row's",
+        "model/loss.py",
+        "jnp.where(weights > 0, largest, -jnp.inf)",
+        "largest",
+        BY_LAYER,
+    ),
+    Fault(
+        "spikes",
+        "a skipped spike lowers the loss scale",
+        "train/step.py",
+        ' & ~metrics["spike"] if judge',
+        " if judge",
+        SKIPPED,
+    ),
+    Fault(
+        "spikes",
+        "a resume forgets the rule's window",
+        "checkpoint/reader.py",
+        ' and wanted["optimizer"] != abstract["optimizer"]:',
+        ":",
+        "run/test_spikes.py::test_a_resume_has_the_same_bits_and_says_why_it_skips",
     ),
 ]
 

@@ -6,11 +6,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxgpt.checkpoint.array_store import read_tree
 from jaxgpt.checkpoint.format import TREES, DamagedCheckpoint, SavedCheckpoint, require_arrays
 from jaxgpt.cluster import processes
 from jaxgpt.cluster.shared_files import wait_for
 from jaxgpt.errors import UserError
+from jaxgpt.train.spike_rule import SPIKE_COUNTERS, initial_spike_counters
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +47,8 @@ def require_state(saved: SavedCheckpoint, abstract: dict[str, Any], optimizer: b
     """Refuse a checkpoint whose arrays are not those of `Trainer.abstract_export`."""
 
     def check() -> None:
-        for tree in TREES if optimizer else TREES[:1]:
-            require_arrays(saved.tree(tree), abstract[tree])
+        for tree, arrays in _to_read(saved, abstract, optimizer).items():
+            require_arrays(saved.tree(tree), arrays)
 
     with saved.reading():
         processes.from_first(check)
@@ -55,4 +58,23 @@ def read_state(saved: SavedCheckpoint, abstract: dict[str, Any], optimizer: bool
     """What `Trainer.import_state` takes, sharded as `Trainer.abstract_export` says."""
     with saved.reading():
         folders = processes.from_first(lambda: {tree: str(saved.tree(tree)) for tree in TREES})
-        return {tree: read_tree(Path(folders[tree]), abstract[tree]) for tree in (TREES if optimizer else TREES[:1])}
+        wanted = _to_read(saved, abstract, optimizer)
+        state = {tree: read_tree(Path(folders[tree]), arrays) for tree, arrays in wanted.items()}
+    if optimizer and wanted["optimizer"] != abstract["optimizer"]:
+        state["optimizer"] = _with_spike_counters(state["optimizer"], {})  # the rule is off, or warms up again
+    return state
+
+
+def _to_read(saved: SavedCheckpoint, abstract: dict[str, Any], optimizer: bool) -> dict[str, Any]:
+    """With the spike rule's counters as the checkpoint has them, since any start may turn that rule on or off."""
+    if not optimizer:
+        return {"params": abstract["params"]}
+    settings, sharding = saved.settings, abstract["optimizer"]["counters"]["clock"].sharding
+    counters = initial_spike_counters(settings["train.spike_window"]) if settings.get("train.skip_spikes") else {}
+    stored = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for name, x in counters.items()}
+    return abstract | {"optimizer": _with_spike_counters(abstract["optimizer"], stored)}
+
+
+def _with_spike_counters(optimizer: dict[str, Any], counters: dict[str, Any]) -> dict[str, Any]:
+    others = {name: leaf for name, leaf in optimizer["counters"].items() if name not in SPIKE_COUNTERS}
+    return optimizer | {"counters": others | counters}

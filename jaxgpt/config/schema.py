@@ -113,6 +113,11 @@ _CONDITIONAL: tuple[tuple[str, str, typing.Callable[["Config"], bool]], ...] = (
     ),
     ("train.eval_samples", "train.eval_data=fixed", lambda c: c.train.eval_data == "fixed"),
     ("data.chat_template data.chat_overlong data.chat_date", "data.chat", lambda c: c.data.chat),
+    (
+        "train.spike_deviations train.spike_window train.max_skipped_spikes",
+        "train.skip_spikes",
+        lambda c: c.train.skip_spikes,
+    ),
     ("train.fp8_format", "train.fp8", lambda c: c.train.fp8),
     ("optimizer.loss_scale", "train.precision=fp16", lambda c: c.train.precision == "fp16"),
     (

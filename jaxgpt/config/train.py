@@ -84,6 +84,26 @@ class TrainConfig:
     )
     skip_samples: str | None = setting(None, 'Training samples to step over, such as "5120-6144" (end excluded).')
     max_skipped_steps: int = setting(50, "This many non-finite gradients in a row stop the run.", least=1)
+    skip_spikes: bool = setting(
+        False, "Skip a step whose loss or gradient norm is far above those of the steps before it.", resume="noted"
+    )
+    spike_deviations: float = setting(
+        6.0, "A spike is this many standard deviations above the mean.", least=1, most=1e6, resume="noted"
+    )
+    spike_window: int = setting(
+        128,
+        "The steps that a step is compared with. None is skipped until half of them are known.",
+        least=8,
+        most=10**4,
+        resume="noted",
+    )
+    max_skipped_spikes: int = setting(
+        5,
+        "After this many spikes in a row, the next is trained on as the new level.",
+        least=1,
+        most=10**4,
+        resume="noted",
+    )
     stall_timeout_seconds: float = setting(
         1800.0, "A process that makes no progress for this long ends the job.", above=0
     )
@@ -128,6 +148,10 @@ class LogConfig:
     throughput: bool = setting(False, "Add TFLOP/s per GPU to Megatron's line.")
     zeros_in_grad: bool = setting(False, "Count the zeros in the gradient.")
     params_norm: bool = setting(False, "Report the norm of the parameters.")
+    grad_norm_by_layer: bool = setting(False, "Record the norm of each layer's gradient.")
+    update_norm_by_layer: bool = setting(False, "Record the norm of the change in each layer's weights.")
+    activation_rms_by_layer: bool = setting(False, "Record the RMS of each layer's output.")
+    max_logit: bool = setting(False, "Report the largest of the head's logits.")
     time_breakdown: bool = setting(False, "Print where the time went at every log line, not only at the end.")
     profile_steps: str | None = setting(None, 'Write a profiler trace of these steps, such as "10-12" (end included).')
     step_profile: str = setting(

@@ -165,13 +165,19 @@ class Context:
         self._add("metric", name, jax.lax.stop_gradient(values), self._is_split(split, "add_metric"))
 
     def _add(self, kind: str, name: str, values: jax.Array, split: bool) -> None:
-        if (weights := self.token_weights) is None:
+        if self.token_weights is None:
             return
         if self.record.is_nested or (kind == "metric" and f"{kind}/{name}" in self.record.sums):
             raise UserError(
                 f"Add the {kind} {name!r} outside any scan or other transformation, and a metric only once."
             )
-        is_part = split or self.layout.sequence
+        total = self.weighted_sum(name, values, split, kind)
+        self.record.sums[f"{kind}/{name}"] = self.record.sums.get(f"{kind}/{name}", 0) + total
+
+    def weighted_sum(self, name: str, values: jax.Array, split: bool = False, kind: str = "metric") -> jax.Array:
+        """This device's part of the mean of [rows, length] over the step's live tokens, times the loss scale."""
+        weights, is_part = self.token_weights, split or self.layout.sequence
+        assert weights is not None
         if not split:
             weights = sbp.convert(weights, self.layout.tensor, B, self.layout.residual)
         if jnp.shape(values) != weights.shape or not re.fullmatch(r"\w+", name):
@@ -181,7 +187,7 @@ class Context:
             )
         total = jnp.where(weights > 0, weights * values.astype(jnp.float32), 0).sum()
         total = total if is_part else sbp.convert(total, self.layout.tensor, B, P)
-        self.record.sums[f"{kind}/{name}"] = self.record.sums.get(f"{kind}/{name}", 0) + total
+        return total
 
     def _first_position(self, length: int) -> jax.Array | int:
         return sbp.index(self.layout.tensor) * length if length < self.positions.shape[1] else 0

@@ -54,6 +54,13 @@ def cross_entropy(
 
     With a `cap`, they are given uncapped: each use caps its own, or XLA would write them all in fp32.
     """
+    return _cross_entropy(logits, labels, axes, cap)[:2]
+
+
+def _cross_entropy(
+    logits: jax.Array, labels: jax.Array, axes: Axes, cap: float | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The same, and each token's largest logit."""
     count = logits.shape[-1]
     peaks, sums = _running_sums(_capped(logits, cap))
     largest = sbp.maximum(peaks.max(axis=-1), axes)
@@ -63,7 +70,7 @@ def cross_entropy(
     sums = jnp.stack([(sums * jnp.exp(peaks - largest[:, None])).sum(axis=-1), own])
     denominator, label_logit = sbp.convert(sums, axes, P, B)
     normalizer = largest + jnp.log(denominator)
-    return normalizer - label_logit, normalizer
+    return normalizer - label_logit, normalizer, largest
 
 
 def _running_sums(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -91,11 +98,13 @@ def weighted_loss(
     d_table: jax.Array | None = None,
     own_loss: TokenLoss | None = None,
     z_loss: float = 0.0,
+    max_logit: bool = False,
 ) -> tuple[list[jax.Array], Any]:
     """The sum over tokens of weight x cross-entropy. Put any loss scale in the weights, since fp16 needs it inside.
 
     Given an fp32 `d_table`, it also returns the features' gradient, and `d_table` with the table's gradient added.
-    With `own_loss` those are its gradients, and its sum follows the first. Any z-loss adds to them, and comes last.
+    With `own_loss` those are its gradients, and its sum follows the first. Any z-loss adds to them, and comes next.
+    With `max_logit`, the list ends with the largest logit of the tokens that have weight.
     """
     tokens, cap = labels.size, model.logit_softcap
     size = chunk_tokens(tokens, len(table))
@@ -109,10 +118,11 @@ def weighted_loss(
         features, labels, weights = chunk
         with jax.named_scope("logits"):
             products, ids = _products(features, table, model.vocab_size, axes)
-            losses, normalizer = cross_entropy(products, labels, axes, cap)
+            losses, normalizer, largest = _cross_entropy(products, labels, axes, cap)
             sums = [(weights * losses).sum()]
+            peaks = [jnp.where(weights > 0, largest, -jnp.inf).max()] if max_logit else []
             if d_table is None:
-                return None, (sums, None)
+                return None, (sums, peaks, None)
             if cap:
                 products, normalizer = lax.optimization_barrier((products, normalizer))
             logits = _capped(products, cap)
@@ -129,10 +139,11 @@ def weighted_loss(
                 d_logits *= jnp.maximum(1 - (logits / cap) ** 2, 0)  # the padding's would be infinite
             d_logits = d_logits.astype(table.dtype)
         d_table += jnp.einsum("tv,th->vh", d_logits, features, preferred_element_type=jnp.float32)
-        return d_table, (sums, d_logits @ table)
+        return d_table, (sums, peaks, d_logits @ table)
 
-    d_table, (sums, d_features) = lax.scan(one_chunk, d_table, jax.tree.map(in_chunks, (features, labels, weights)))
-    sums = [each.sum() for each in sums]
+    chunks = jax.tree.map(in_chunks, (features, labels, weights))
+    d_table, (sums, peaks, d_features) = lax.scan(one_chunk, d_table, chunks)
+    sums = [each.sum() for each in sums] + [each.max() for each in peaks]
     if d_table is None:
         return sums, None
     return sums, (d_features.reshape(-1, features.shape[-1])[:tokens].reshape(features.shape), d_table)

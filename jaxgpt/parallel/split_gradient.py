@@ -7,13 +7,20 @@ import jax
 import jax.numpy as jnp
 
 Sums = dict[str, jax.Array]
-"""Scalars that add up over layers, micro-batches and devices. Each is a term of the loss, unless it has no gradient."""
+"""Values that add up over layers, micro-batches and devices. Each is a term of the loss, unless it has no gradient."""
+MAX_LOGIT = "max_logit"
+"""The one among them that keeps its largest part instead."""
 LayerFunction = Callable[[Any, jax.Array, Any, jax.Array], tuple[jax.Array, Sums]]
 """(weights, input, context, layer number) -> (output, sums)"""
+Observer = Callable[[jax.Array, Any, jax.Array], Sums]
+"""(input, context, layer number) -> more sums, which have no gradient"""
 
 
 def add_sums(sums: Sums, more: Sums) -> Sums:
-    return sums | {name: sums[name] + value for name, value in more.items()}
+    return sums | {
+        name: jnp.maximum(sums[name], value) if name == MAX_LOGIT else sums[name] + value
+        for name, value in more.items()
+    }
 
 
 class SplitGradient:
@@ -22,8 +29,8 @@ class SplitGradient:
     `whole` is the layer with nothing kept. Each of the three is traced and lowered once, however many layers call it.
     """
 
-    def __init__(self, layer: LayerFunction, fp32_gradients: bool = False) -> None:
-        self._layer, self._fp32_gradients = layer, fp32_gradients
+    def __init__(self, layer: LayerFunction, fp32_gradients: bool = False, observe: Observer | None = None) -> None:
+        self._layer, self._fp32_gradients, self._observe = layer, fp32_gradients, observe
         self.whole, self.forward, self.backward = jax.jit(layer), jax.jit(self._forward), jax.jit(self._backward)
 
     def _forward(self, weights: Any, x: jax.Array, context: Any, number: jax.Array) -> tuple[Any, list[Any]]:
@@ -31,6 +38,8 @@ class SplitGradient:
         output, pullback = jax.vjp(lambda weights, x: self._layer(weights, x, context, number), weights, x)
         residuals, self._structure = jax.tree.flatten(pullback)
         self._sum_names = list(output[1])
+        if self._observe:
+            output = output[0], output[1] | self._observe(x, context, number)
         given = {id(leaf): position for position, leaf in enumerate(jax.tree.leaves((weights, context, number)))}
         self._sources = [given.get(id(residual)) for residual in residuals]
         return output, [residual for residual in residuals if id(residual) not in given]

@@ -18,7 +18,7 @@ class Divergence:
         self.steps = 0
 
     def observe(self, metrics: Mapping[str, float], first_sample: int) -> None:
-        if not metrics["skipped"]:
+        if not metrics["skipped"] or metrics.get("spike"):
             self.steps = 0
         elif not math.isfinite(metrics["loss"]) or metrics["loss_scale"] <= self._least_scale:
             self._first_sample = self._first_sample if self.steps else first_sample

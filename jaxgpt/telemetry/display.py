@@ -11,9 +11,13 @@ import rich.progress
 
 from jaxgpt.config import LogConfig
 from jaxgpt.telemetry.records import Record
+from jaxgpt.train.diagnostics import BY_LAYER
 from jaxgpt.util.terminal import show
 
 logger = logging.getLogger(__name__)
+
+# A maximum is shown when it is this many times the values of its own line and of the one before.
+_PEAK_RATIOS = {"loss": 1.1, "grad_norm": 3.0}
 
 
 @dataclasses.dataclass
@@ -40,21 +44,39 @@ class Interval:
 class PlainLines:
     def __init__(self, last_step: int) -> None:
         self._last_step = last_step
+        self._line_before: Record = {}
 
     def advance(self, step: int, loss: float) -> None:
         """Called for every step, logged or not."""
 
     def training(self, record: Record, interval: Interval) -> None:
+        self._line(record, interval, self._peaks(record))
+
+    def _peaks(self, record: Record) -> list[str]:
+        """Those between the line before and this one. A fall from the run's first step is none."""
+        before, self._line_before, peaks = self._line_before, record, []
+        for name, ratio in _PEAK_RATIOS.items():
+            peak, step, words = record[f"{name}_max"], record[f"{name}_max_step"], name.replace("_", " ")
+            if step != record["step"] and not math.isfinite(peak):
+                peaks.append(f"{words} not finite at step {step}")
+            elif step > 1 and peak > ratio * max(record[name], before.get(name, 0)):
+                peaks.append(f"max {words} {peak:.4f} at step {step}")
+        return peaks
+
+    def _line(self, record: Record, interval: Interval, peaks: list[str]) -> None:
+        extensions = {name: x for name, x in record.items() if "/" in name and not name.startswith(BY_LAYER)}
         left = datetime.timedelta(seconds=round(interval.step_seconds * (self._last_step - record["step"])))
         parts = [
             f"loss {record['loss']:.4f}",
-            *(f"{name} {value:.4g}" for name, value in record.items() if "/" in name),  # an extension's
+            *(f"{name} {value:.4g}" for name, value in extensions.items()),
             f"lr {record['lr']:.2e}",
             f"grad norm {record['grad_norm']:.3f}",
+            *peaks,
             record["loss_scale"] != 1 and f"loss scale {record['loss_scale']:.0f}",
             interval.skipped and f"{interval.skipped} skipped",
             "zeros_in_grad" in record and f"zeros in grad {record['zeros_in_grad']}",
             "params_norm" in record and f"params norm {record['params_norm']:.3f}",
+            "max_logit" in record and f"max logit {record['max_logit']:.2f}",
             _speed(record),
             f"{record['peak_memory_bytes'] / 2**30:.1f} GiB",
             f"{left} left",
@@ -94,8 +116,9 @@ class ProgressBar(PlainLines):
 
     def training(self, record: Record, interval: Interval) -> None:
         self._bar.update(self._task, speed=_speed(record))
-        if interval.skipped or "zeros_in_grad" in record or "params_norm" in record:
-            super().training(record, interval)
+        peaks = self._peaks(record)
+        if peaks or interval.skipped or record.keys() & {"zeros_in_grad", "params_norm", "max_logit"}:
+            self._line(record, interval, peaks)
 
     def close(self) -> None:
         if self._bar.live.is_started:

@@ -1,5 +1,6 @@
 """From each step's numbers to the records that are kept and shown."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from jaxgpt.cluster.memory_use import peak_memory_bytes
 from jaxgpt.config import Config
 from jaxgpt.model.counts import flops_per_token
 from jaxgpt.parallel.strategy import Strategy
+from jaxgpt.telemetry.between_lines import BetweenLines
 from jaxgpt.telemetry.display import Interval, PlainLines, choose_display
 from jaxgpt.telemetry.records import MetricsFile, Record, Sink, TensorBoard, WeightsAndBiases, parse_record
 from jaxgpt.telemetry.status import Status
@@ -38,8 +40,12 @@ class Metrics:
         proof: str | None,
         stopwatch: Stopwatch,
         status: Status,
+        description: Mapping[str, Any],
     ) -> None:
-        """`steps` are those that remain of the run. `proof` is as for `MetricsFile`."""
+        """`steps` are those that remain of the run, and `description` is that of the checkpoint before them.
+
+        `proof` is as for `MetricsFile`.
+        """
         self._config, self._strategy, self._workdir = config, strategy, workdir
         self._steps, self._proof, self._stopwatch, self._status = steps, proof, stopwatch, status
         self._flops_per_token = flops_per_token(config.model)
@@ -48,6 +54,7 @@ class Metrics:
         if self._peak_flops is None and device.platform != "cpu":
             logger.warning("jaxgpt has no data sheet for %s, so it reports TFLOP/s and no MFU.", device.device_kind)
         self._interval, self._interval_start = Interval(), stopwatch.training_seconds()
+        self._between = BetweenLines(**description.get("since_last_line", {}))
         self._file: MetricsFile | None = None
         self._sinks: list[Sink] = []
         self._display = PlainLines(steps.stop - 1)
@@ -73,7 +80,10 @@ class Metrics:
         """A step's metrics as Python numbers. A thread waits for them, so it sees when the step really ends."""
 
         def wait() -> dict[str, Any]:
-            values = {name: value.item() for name, value in jax.device_get(on_devices).items()}
+            values = {}
+            for name, value in jax.device_get(on_devices).items():
+                numbered = {f"{name}_{number}": each for number, each in enumerate(value.ravel().tolist())}
+                values |= numbered if value.ndim else {name: value.item()}
             return values | {"ended": self._stopwatch.training_seconds()}
 
         return self._reader.submit(wait)
@@ -86,13 +96,19 @@ class Metrics:
         interval.not_finite += not math.isfinite(values["loss"])
         interval.loss_sum += 0.0 if values["skipped"] else values["loss"]
         self._display.advance(progress.step, values["loss"])
+        self._between.add(progress.step, values)
+        if _above_limit(values):
+            force = True
+            self._announce_spike(progress.step, values)
         if progress.step % self._config.train.log_interval and progress.step != self._steps[-1] and not force:
             return
+        between, self._between = self._between, BetweenLines()
         interval.seconds = values["ended"] - self._interval_start
         self._interval, self._interval_start = Interval(), values["ended"]
         record = {
             "step": progress.step,
             **from_step(values),
+            **between.record(),
             "skipped_steps": progress.skipped_steps,
             "batch_size": batch_size,
             "consumed_samples": progress.consumed_samples,
@@ -112,12 +128,26 @@ class Metrics:
         with suppress(OSError):
             self._display.evaluation(self.last_evaluation)
 
-    def sync(self) -> str:
-        """A checkpoint must not outlive the lines of the steps before it. Gives the last, by which it knows them."""
-        if self._file is None:
-            return ""
-        self._file.sync()
-        return self._file.last_line
+    def sync(self) -> dict[str, Any]:
+        """A checkpoint must not outlive the lines of the steps before it. Gives its description's part: the last
+        line, by which it knows them, and what the next is to say of the steps since."""
+        if self._file is not None:
+            self._file.sync()
+        line = self._file.last_line if self._file else ""
+        return {"last_metrics_line": line, "since_last_line": dataclasses.asdict(self._between)}
+
+    def _announce_spike(self, step: int, values: Mapping[str, Any]) -> None:
+        high = " and ".join(
+            f"its {name.replace('_', ' ')} of {values[name]:.4g} is above {values[f'{name}_limit']:.4g}"
+            for name in _above_limit(values)
+        )
+        if values["spike"]:
+            logger.warning("Step %d is skipped as a spike: %s.", step, high)
+        else:
+            most = self._config.train.max_skipped_spikes
+            logger.warning(
+                "Step %d is taken as the new level, after train.max_skipped_spikes=%d: %s.", step, most, high
+            )
 
     def _speed(self, interval: Interval) -> Record:
         tokens_per_second = interval.samples * self._config.model.seq_length / interval.seconds
@@ -153,6 +183,14 @@ class Metrics:
 def from_step(values: Mapping[str, Any]) -> Record:
     """Whatever the step itself has reported, of what `Metrics.read` gives."""
     return {name: values[name] for name in ("loss", *values) if name not in ("live_tokens", "ended")}
+
+
+def _above_limit(values: Mapping[str, Any]) -> list[str]:
+    """What `train.skip_spikes` has found too high in a finite step."""
+    names = ("loss", "grad_norm")
+    if "spike" not in values or not all(math.isfinite(values[name]) for name in names):
+        return []
+    return [name for name in names if values[name] > values[f"{name}_limit"]]
 
 
 def tensorboard_folder(config: Config, workdir: Path | None) -> Path | None:

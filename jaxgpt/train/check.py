@@ -114,5 +114,5 @@ def _gradient_differences(
     floor = 1e-3 * max(sizes.values()) + 1e-30  # for those whose true gradient is zero
     gradients = {name: float(np.linalg.norm(found[name] - expected[name])) / max(sizes[name], floor) for name in sizes}
     return gradients | {
-        name: abs(found_means[name].item() - mean) / max(abs(mean), 1e-3) for name, mean in means.items()
+        name: float(np.max(abs(found_means[name] - mean) / np.maximum(abs(mean), 1e-3))) for name, mean in means.items()
     }

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +25,13 @@ from jaxgpt.parallel import sbp
 from jaxgpt.parallel.mesh import STAGE, Layout
 from jaxgpt.parallel.pipeline import accumulate, accumulate_pipelined
 from jaxgpt.parallel.sbp import B, P
-from jaxgpt.parallel.split_gradient import SplitGradient, Sums
+from jaxgpt.parallel.split_gradient import MAX_LOGIT, SplitGradient, Sums, add_sums
 from jaxgpt.parallel.stack import Index, Stack, StackedLayers
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy, domino_pieces
 from jaxgpt.parallel.unrolled import UnrolledStack
 from jaxgpt.parallel.zero import ShardedParameter
 from jaxgpt.train.batch import Batch
+from jaxgpt.train.diagnostics import SQUARES, activation_rms, activation_squares
 from jaxgpt.util.trees import Tree
 
 
@@ -73,6 +74,10 @@ class Objective:
             count = -(-batch.size // (strategy.global_batch_size // strategy.micro_batches))
         from_layers = self.layer_sums if trains else {}
         sums = dict.fromkeys([*batches.loss_names, *from_layers], jnp.float32(0))
+        if batches.max_logit:
+            sums[MAX_LOGIT] = jnp.float32(-jnp.inf)
+        if batches.activation_rms:
+            sums[SQUARES] = jnp.zeros(self.config.model.num_layers + 2)
         zeros = jax.tree.map(ShardedParameter.new_accumulator, sharded, weights)
         totals = (zeros, zeros.pop("layers")) if trains else None
         if strategy.pipeline == 1:
@@ -82,6 +87,10 @@ class Objective:
             sums, totals = accumulate_pipelined(batches, stack, strategy.timetable, count, sums, totals)
 
         means = {"live_tokens": batches.live_tokens}
+        if batches.max_logit:
+            means[MAX_LOGIT] = sbp.maximum(sums.pop(MAX_LOGIT), (STAGE, *storage.vocabulary.data))
+        if batches.activation_rms:
+            means |= activation_rms(sbp.convert(sums.pop(SQUARES), storage.mesh.axis_names, P, B) / scale)
         for name, part in sums.items():
             axes = storage.mesh.axis_names if name in from_layers else (STAGE, *storage.vocabulary.data)
             means[name] = sbp.convert(part, axes, P, B) / (
@@ -113,7 +122,8 @@ class Objective:
             layer = recomputing(
                 self.storage.gpt.kinds[kind].for_training(pieces), kept_names(strategy.recompute, pieces)
             )
-            return SplitGradient(layer, fp32_gradients=is_unrolled)
+            observe = activation_squares if self.config.log.activation_rms_by_layer else None
+            return SplitGradient(layer, fp32_gradients=is_unrolled, observe=observe)
 
         layers = [
             StackedLayers(segment, halves(segment.kind, segment.strategy), sharded, own)
@@ -139,7 +149,9 @@ class LocalBatch:
         if trains and (name := self.config.train.loss) != "cross_entropy":
             self.loss_names, self.own_loss = ["loss", f"loss/{name}"], registered("train.loss", name).bind(self.config)
         self.z_loss = self.config.train.z_loss if trains else 0.0
-        self.loss_names += ["z_loss"] * bool(self.z_loss)
+        self.max_logit = trains and self.config.log.max_logit
+        self.activation_rms = trains and self.config.log.activation_rms_by_layer
+        self.loss_names += ["z_loss"] * bool(self.z_loss) + [MAX_LOGIT] * self.max_logit
 
         live = jax.vmap(self._is_live)(jnp.arange(len(self.inputs))).sum()
         self.live_tokens = sbp.convert(live, self.layout.data, P, B)
@@ -168,6 +180,8 @@ class LocalBatch:
             start = total if sharded.zero < 2 else jnp.zeros(jax.eval_shape(self._table).shape, jnp.float32)
             losses, (d_features, d_table) = self._score(features, m, start)
             d_norm, dx = pullback(d_features)
+            if self.activation_rms:
+                losses |= self._last_squares(x, features, m)
         norm = _add(totals["head"]["norm"], self.sharded["head"]["norm"], d_norm)
         totals = totals | {"head": totals["head"] | {"norm": norm}}
         total = d_table if sharded.zero < 2 else _add(total, sharded, d_table)
@@ -207,7 +221,8 @@ class LocalBatch:
         if self.trains:
             samples = self.batch.first_sample + self._row_numbers(m, layout).astype(jnp.uint32)
             arrays["keys"] = sample_keys(self.config.train.seed, samples)
-            arrays["token_weights"] = moved(self._token_weights(m)) if self.objective.layer_sums else None
+            is_needed = self.objective.layer_sums or self.activation_rms
+            arrays["token_weights"] = moved(self._token_weights(m)) if is_needed else None
         return self.objective.context(layout, positions, **arrays)
 
     def _embed(self, weights: Tree, m: Index) -> jax.Array:
@@ -219,6 +234,12 @@ class LocalBatch:
         head = self.gpt.head.bind(self.weights["head"] | {"norm": norm})
         return head(self.boundary.move(x, self.layout), self._context(m, self.layout))
 
+    def _last_squares(self, x: jax.Array, features: jax.Array, m: Index) -> Sums:
+        """Each layer has measured its input. That leaves the last one's output, and the head's features."""
+        place, whole_rows = self.config.model.num_layers, replace(self.layout, sequence=False)
+        last = activation_squares(x, self._context(m, self.boundary), place)
+        return add_sums(last, activation_squares(features, self._context(m, whole_rows), place + 1))
+
     def _gathered(self, part: str) -> Tree:
         return jax.tree.map(ShardedParameter.for_use, self.sharded[part], self.weights[part])
 
@@ -228,9 +249,8 @@ class LocalBatch:
 
     def _score(self, features: jax.Array, m: Index, d_table: jax.Array | None) -> tuple[Sums, Tree]:
         model, axes, weights = self.config.model, self.layout.tensor, self._token_weights(m)
-        sums, gradients = weighted_loss(
-            features, self._table(), self.labels[m], weights, model, axes, d_table, self.own_loss, self.z_loss
-        )
+        extras = self.own_loss, self.z_loss, self.max_logit
+        sums, gradients = weighted_loss(features, self._table(), self.labels[m], weights, model, axes, d_table, *extras)
         return dict(zip(self.loss_names, sums, strict=True)), gradients
 
 

@@ -12,7 +12,7 @@ CLOCK_BASE = 2**24
 
 
 class Counters(NamedTuple):
-    """The scalars of a run that live on the devices."""
+    """The few numbers of a run that every device holds."""
 
     clock: jax.Array
     """Samples that the schedules have seen, as two digits in base CLOCK_BASE: one int32 would overflow."""
@@ -20,6 +20,11 @@ class Counters(NamedTuple):
     """The dynamic scale. Only fp16 without a constant scale reads or moves it."""
     clean_steps: jax.Array
     hysteresis: jax.Array
+    spike_window: jax.Array | None = None
+    """[step, (loss, gradient norm)], the newest first. Only `train.skip_spikes` has this and the next two."""
+    spike_window_steps: jax.Array | None = None
+    """How many of its rows are filled."""
+    spikes_in_a_row: jax.Array | None = None
 
 
 class TrainState(NamedTuple):

@@ -27,9 +27,11 @@ from jaxgpt.parallel.logical import put
 from jaxgpt.parallel.mesh import build_mesh, dispatched
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.train.batch import Batch, BatchPlacer
+from jaxgpt.train.diagnostics import norms_by_layer
 from jaxgpt.train.kernel_choice import checked_attention
 from jaxgpt.train.loss_scale import adjust_scale, current_scale
 from jaxgpt.train.objective import Objective
+from jaxgpt.train.spike_rule import initial_spike_counters, judge_step
 from jaxgpt.train.state import Counters, TrainState, initial_counters
 from jaxgpt.train.step_memory import compiled_peak_bytes, is_tight, largest_peak, require_host_memory, shard_bytes
 from jaxgpt.train.strategy import check_strategy
@@ -83,19 +85,30 @@ class Trainer:
         return Objective(self.config, self.strategy, self.storage, form, specs, self.attention.kernel, self._eod_token)
 
     def _step(self, objective: Objective, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
-        optimizer, precision = self.config.optimizer, self.config.train.precision
-        scale = current_scale(state.counters, optimizer, precision)
+        optimizer, train = self.config.optimizer, self.config.train
+        scale = current_scale(state.counters, optimizer, train.precision)
         means, gradients = objective(state.params, batch, scale)
-        state, metrics = apply_gradients(
-            state, gradients, batch.size, self.optimizer, self.schedule, optimizer.clip_grad
+        judge = functools.partial(judge_step, train, means["loss"]) if train.skip_spikes else None
+        after, metrics = apply_gradients(
+            state, gradients, batch.size, self.optimizer, self.schedule, optimizer.clip_grad, judge
         )
-        counters = adjust_scale(state.counters, ~metrics["skipped"], optimizer, precision)
-        metrics |= means | {"loss_scale": scale}
-        if self.config.log.zeros_in_grad:
+        overflowed = metrics["skipped"] & ~metrics["spike"] if judge else metrics["skipped"]
+        counters = adjust_scale(after.counters, ~overflowed, optimizer, train.precision)
+        metrics |= means | {"loss_scale": scale} | self._diagnostics(gradients, state.params, after.params)
+        return after._replace(counters=counters), metrics
+
+    def _diagnostics(self, gradients: Tree, before: Tree, after: Tree) -> dict[str, jax.Array]:
+        """Those that the `log` keys ask of the gradients, and of the weights before and after the step."""
+        log, trained, metrics = self.config.log, self.optimizer.trained, {}
+        if log.zeros_in_grad:
             metrics["zeros_in_grad"] = self._count_zeros(gradients)
-        if self.config.log.params_norm:
-            metrics["params_norm"] = optax.tree.norm(state.params)
-        return state._replace(counters=counters), metrics
+        if log.params_norm:
+            metrics["params_norm"] = optax.tree.norm(after)
+        if log.grad_norm_by_layer:
+            metrics |= norms_by_layer("grad_norm", trained(gradients), self.storage)
+        if log.update_norm_by_layer:
+            metrics |= norms_by_layer("update_norm", trained(optax.tree.sub(after, before)), self.storage)
+        return metrics
 
     def _count_zeros(self, gradients: Tree) -> jax.Array:
         """Padding is left out. uint32 wraps around, so the subtraction is exact for arrays of any size."""
@@ -214,7 +227,7 @@ class Trainer:
     def _complete(self, params: Tree, saved: Tree) -> TrainState:
         counters = {
             name: put(np.array(saved.get("counters", {}).get(name, value)), self._replicated)
-            for name, value in initial_counters(self.config.optimizer).items()
+            for name, value in self._initial_counters().items()
         }
         if named_leaves(saved).keys() - {f"counters.{name}" for name in counters}:
             return TrainState(params, self.optimizer.state.load(saved), Counters(**counters))
@@ -225,8 +238,12 @@ class Trainer:
     def _abstract_counters(self) -> Tree:
         return {
             name: jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=self._replicated)
-            for name, value in initial_counters(self.config.optimizer).items()
+            for name, value in self._initial_counters().items()
         }
+
+    def _initial_counters(self) -> dict[str, np.ndarray]:
+        train, counters = self.config.train, initial_counters(self.config.optimizer)
+        return counters | initial_spike_counters(train.spike_window) if train.skip_spikes else counters
 
 
 def _exported(params: Tree, optimizer: Tree, counters: Tree) -> Tree:

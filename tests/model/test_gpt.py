@@ -20,7 +20,8 @@ def cycled(pattern, number):
     return np.resize(pattern.split(","), number + 1)[-1]
 
 
-def plain_loss(weights, tokens, config):
+def plain_loss(weights, tokens, config, see=lambda name, x: None):
+    """`see` is shown the output of each part, and the logits."""
     model, data = config.model, config.data
     inputs, labels = tokens[:, :-1], tokens[:, 1:]
     positions, documents = np.zeros((2, *inputs.shape), int)
@@ -79,14 +80,18 @@ def plain_loss(weights, tokens, config):
     x = weights["embedding"]["tokens"][inputs] * model.embedding_scale
     if model.position_embedding_type == "learned_absolute":
         x += weights["embedding"]["positions"][positions]
+    see("embedding", x)
     stacks = sorted(name for name in weights if name.startswith("layers"))  # these models' kinds take turns
     for number in range(model.num_layers):
         row, kind = divmod(number, len(stacks))
         w = jax.tree.map(lambda stack, row=row: stack[row], weights[stacks[kind]])
         middle = branch(attention, x, x, w, number)
         x = branch(mlp, x if model.parallel_residual else middle, middle, w, number)
-    logits = norm(x, weights["head"]["norm"]) @ weights["head"].get("tokens", weights["embedding"]["tokens"]).T
+        see(f"layer_{number}", x)
+    see("head", x := norm(x, weights["head"]["norm"]))
+    logits = x @ weights["head"].get("tokens", weights["embedding"]["tokens"]).T
     logits, live = capped(logits, model.logit_softcap), (inputs != EOD) | (not data.eod_mask_loss)
+    see("logits", logits)
     entropy = -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1)[..., 0].mean(where=live)
     z_loss = config.train.z_loss * (jax.nn.logsumexp(logits, -1) ** 2).mean(where=live)
     return entropy + z_loss, {"loss": entropy} | ({"z_loss": z_loss} if config.train.z_loss else {})

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -13,6 +14,7 @@ import numpy as np
 from jaxgpt.checkpoint.array_store import read_tree
 from jaxgpt.checkpoint.format import find_checkpoint
 from jaxgpt.cli import main
+from jaxgpt.config import SETTINGS
 from jaxgpt.train.step import Trainer
 from tests.support import small_flags
 
@@ -72,6 +74,7 @@ class Runner:
         def make(config, strategy, schedule, eod):
             key = (config.model, config.optimizer, config.train.precision, config.train.seed, strategy, schedule)
             key += (config.train.fp8, config.log.zeros_in_grad, config.log.params_norm)
+            key += tuple(config[name] for name in SETTINGS if re.search("spike|_by_layer|max_logit", name))
             if key not in self._trainers:
                 self._trainers[key] = SpiedTrainer(config, strategy, schedule, eod)
             self.trainer = self._trainers[key]

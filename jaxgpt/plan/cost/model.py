@@ -85,6 +85,9 @@ class CostModel:
             "the time of an extension's own elementwise work": any(kind.extensions for kind in self.gpt.kinds)
             and not self.measurements,
             "the time and memory of train.loss": config.train.loss != "cross_entropy",
+            "the time of the norms by layer": any(
+                (config.log.grad_norm_by_layer, config.log.update_norm_by_layer, config.log.activation_rms_by_layer)
+            ),
             "the gradients that frozen parameters may spare": any(g.frozen for g in self.optimizer.groups.values()),
             "the optimizer's own matmuls, collectives and working memory": not all(
                 rule.is_elementwise or rule.is_sharded for rule in self.optimizer.rules
