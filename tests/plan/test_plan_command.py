@@ -142,8 +142,9 @@ def test_a_plan_is_not_written_over_its_profile(refusal, tmp_path):
 
 def test_it_warns_of_what_is_doubtful_and_of_nothing_else(capsys):
     flags = ["--search-space=dp", "--no-compile", "--config.parallel.schedule=gpipe", "--target=h100:16"]
-    assert main(["plan", *GPT2, *flags, "--config.compiler.unroll_layers"]) == 0
+    assert main(["plan", *GPT2, *flags, "--config.compiler.unroll_layers", "--config.log.grad_norm_by_layer"]) == 0
     output, errors = capsys.readouterr()
+    assert "The predictions leave out the time of the norms by layer." in output
     assert "The predictions leave out what compiler.unroll_layers changes in a pipeline." in output
     (warning,) = re.findall("warning: .*", errors)
     assert "Did you mean h100:2x8?" in warning

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 from jaxgpt.checkpoint.array_store import array_shapes
 from jaxgpt.data.samples import Samples
 from jaxgpt.telemetry.between_lines import BetweenLines
+from tests.checkpoint.test_format import FORMAT_1
+from tests.cluster.plans import SETTINGS, Plan
 from tests.run.runs import assert_same_state, column, from_step, records, rewound, saved, untimed
 from tests.run.test_failures import poison
 
@@ -109,6 +112,7 @@ def test_a_resume_has_the_same_bits_and_says_why_it_skips(train, guarded, tmp_pa
     assert "max logit" in err and "update_norm/" not in err
 
 
+@pytest.mark.long
 def test_bad_data_that_lasts_is_trained_on(train, guarded, tmp_path, capsys):
     with bad_steps(last=50):
         workdir = train(rewound(guarded, tmp_path / "run", 30), **GUARDED)
@@ -139,3 +143,25 @@ def test_another_layout_keeps_the_window_and_another_length_drops_it(train, guar
         workdir = train(rewound(guarded, tmp_path / "run", 30), **GUARDED | change | {"train__log_interval": 1})
     assert (line_of(workdir, 31)["loss_limit"] is None) == ("train__spike_window" in change)
     assert [line["step"] for line in records(workdir) if line["spike"]] == [BAD_STEP]
+
+
+@pytest.mark.long
+def test_the_releases_checkpoint_resumes_with_the_rule_on(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(workdir := shutil.copytree(FORMAT_1, tmp_path / "run"))
+    train.again(".", "--config=config.json", "--config.train.skip_spikes")
+    assert column(workdir, "loss") == pytest.approx(column(FORMAT_1, "loss"), rel=1e-5)
+    assert column(workdir, "loss_limit") == [None] * 3
+
+
+@pytest.mark.long
+def test_two_processes_that_stop_and_go_on_skip_the_steps_that_one_does(train, tmp_path):
+    touchy = {"train__skip_spikes": True, "train__spike_window": 8, "train__spike_deviations": 1, "train__iters": 24}
+    touchy |= {"log__grad_norm_by_layer": True, "log__activation_rms_by_layer": True, "train__log_interval": 8}
+    plan = Plan(tmp_path, train)
+    plan.add("first", "two", train__exit_at_iter=11, parallel__pipeline=2, **touchy)
+    plan.add("second", "two", parallel__tensor=2, parallel__zero=3, **touchy)
+    plan.launch(2, devices=2).succeeded("second")
+    one = train(tmp_path / "one", **SETTINGS | touchy)
+    assert any(line["spike"] for line in records(one) if line["step"] > 11)
+    for ours, theirs in zip(untimed(tmp_path / "two"), untimed(one), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)

@@ -16,10 +16,11 @@ from tests.support import small_config
 
 KEYS = ("grad_norm_by_layer", "update_norm_by_layer", "activation_rms_by_layer", "max_logit")
 COMMON = WITHOUT_DROPOUT | {f"log__{key}": True for key in KEYS} | {"optimizer__warmup_iters": 0}
+COMMON |= {"optimizer__groups": "*.mlp.up.*: frozen"}
 SHAPES = {
     "gpt2": GPT2 | COMMON | {"model__tie_embeddings": False},
-    # Two kinds of layer, with the last period cut short, a cap on the logits, and a frozen matrix in each layer.
-    "gemma": GEMMA | COMMON | {"model__rotary_scaling": "linear", "optimizer__groups": "*.mlp.gate.*: frozen"},
+    # Two kinds of layer, with the last period cut short, and a cap on the logits.
+    "gemma": GEMMA | COMMON | {"model__rotary_scaling": "linear"},
 }
 ROWS = 5  # of 48: the largest logit of all is then in a row that does not count
 
@@ -30,7 +31,7 @@ def norms(prefix, tree):
         part = name.split(".")[0]
         for row, values in enumerate(array if part in stacks else [array]):
             owner = f"layer_{row * len(stacks) + stacks.index(part)}" if part in stacks else part
-            squares[owner] += 0 if ".gate." in name else np.square(values, dtype=np.float64).sum()
+            squares[owner] += 0 if ".up." in name else np.square(values, dtype=np.float64).sum()
     return {f"{prefix}/{owner}": total**0.5 for owner, total in squares.items()}
 
 
@@ -66,8 +67,10 @@ def check(shape, devices, settings, strategy, tolerance=1e-5):
 
 
 CASES = [
-    case("unrolled", "gemma", 4, steps=2, tensor=2, sequence=True, zero=3, domino=2, unroll=True),
-    case("interleaved", "gpt2", 8, steps=4, pipeline=2, virtual_stages=2, tensor=2, zero=1, recompute="full"),
+    case(
+        "unrolled", "gemma", 4, steps=2, tensor=2, sequence=True, zero=3, domino=2, unroll=True, marks=pytest.mark.long
+    ),
+    case("interleaved", "gpt2", 8, steps=4, pipeline=2, virtual_stages=2, tensor=2, sequence=True, zero=1),
 ]
 LONG = {
     "uneven": (6, {"steps": 4, "pipeline": 2, "virtual_stages": 2, "stage_layers": "2,1,1,1", "schedule": "gpipe"}),
