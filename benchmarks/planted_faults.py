@@ -59,8 +59,8 @@ FAULTS = [
         "layers",
         "an auxiliary loss counts once for each tensor device",
         "model/context.py",
-        "total = total if is_part else sbp.convert(total, self.layout.tensor, B, P)",
-        "pass",
+        "return total if is_part else sbp.convert(total, self.layout.tensor, B, P)",
+        "return total",
         LAYOUTS + "[gated-tensor]",
     ),
     Fault(
@@ -234,9 +234,9 @@ FAULTS = [
     Fault(
         "resume",
         "the clock forgets earlier batch sizes",
-        "run/training.py",
-        "return resume.clock_batches(start.checkpoint, remaining)",
-        "return 0, remaining.sizes",
+        "run/clock.py",
+        "past.batches.then(at.step - past.first_step, remaining.sizes)",
+        "remaining.sizes",
         "run/test_resume.py::test_lengths_in_steps_take_those_steps_after_a_change_of_batch",
     ),
     Fault(

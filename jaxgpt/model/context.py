@@ -171,23 +171,24 @@ class Context:
             raise UserError(
                 f"Add the {kind} {name!r} outside any scan or other transformation, and a metric only once."
             )
-        total = self.weighted_sum(name, values, split, kind)
+        rows, length = self.token_weights.shape
+        length //= sbp.size(self.layout.tensor) if self.layout.sequence and not split else 1
+        if jnp.shape(values) != (rows, length) or not re.fullmatch(r"\w+", name):
+            raise UserError(
+                f"The {kind} {name!r} needs a one-word name and a value for each token, [rows, length]. "
+                "A mean over this device's rows would change with the layout."
+            )
+        total = self.weighted_sum(values, split)
         self.record.sums[f"{kind}/{name}"] = self.record.sums.get(f"{kind}/{name}", 0) + total
 
-    def weighted_sum(self, name: str, values: jax.Array, split: bool = False, kind: str = "metric") -> jax.Array:
+    def weighted_sum(self, values: jax.Array, split: bool = False) -> jax.Array:
         """This device's part of the mean of [rows, length] over the step's live tokens, times the loss scale."""
         weights, is_part = self.token_weights, split or self.layout.sequence
         assert weights is not None
         if not split:
             weights = sbp.convert(weights, self.layout.tensor, B, self.layout.residual)
-        if jnp.shape(values) != weights.shape or not re.fullmatch(r"\w+", name):
-            raise UserError(
-                f"The {kind} {name!r} needs a one-word name and a value for each token, [rows, length]. "
-                "A mean over this device's rows would change with the layout."
-            )
         total = jnp.where(weights > 0, weights * values.astype(jnp.float32), 0).sum()
-        total = total if is_part else sbp.convert(total, self.layout.tensor, B, P)
-        return total
+        return total if is_part else sbp.convert(total, self.layout.tensor, B, P)
 
     def _first_position(self, length: int) -> jax.Array | int:
         return sbp.index(self.layout.tensor) * length if length < self.positions.shape[1] else 0

@@ -50,16 +50,16 @@ class PlainLines:
         """Called for every step, logged or not."""
 
     def training(self, record: Record, interval: Interval) -> None:
-        self._line(record, interval, self._peaks(record))
+        self._line(record, interval, self._peaks(record, interval))
 
-    def _peaks(self, record: Record) -> list[str]:
-        """Those between the line before and this one. A fall from the run's first step is none."""
+    def _peaks(self, record: Record, interval: Interval) -> list[str]:
+        """Those between the line before and this one. Before a run's first line, the values only fall from their start."""
         before, self._line_before, peaks = self._line_before, record, []
         for name, ratio in _PEAK_RATIOS.items():
             peak, step, words = record[f"{name}_max"], record[f"{name}_max_step"], name.replace("_", " ")
             if step != record["step"] and not math.isfinite(peak):
                 peaks.append(f"{words} not finite at step {step}")
-            elif step > 1 and peak > ratio * max(record[name], before.get(name, 0)):
+            elif record["step"] > interval.steps and peak > ratio * max(record[name], before.get(name, 0)):
                 peaks.append(f"max {words} {peak:.4f} at step {step}")
         return peaks
 
@@ -116,7 +116,7 @@ class ProgressBar(PlainLines):
 
     def training(self, record: Record, interval: Interval) -> None:
         self._bar.update(self._task, speed=_speed(record))
-        peaks = self._peaks(record)
+        peaks = self._peaks(record, interval)
         if peaks or interval.skipped or record.keys() & {"zeros_in_grad", "params_norm", "max_logit"}:
             self._line(record, interval, peaks)
 

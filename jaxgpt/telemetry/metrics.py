@@ -77,10 +77,13 @@ class Metrics:
         self._open.close()
 
     def read(self, on_devices: dict[str, jax.Array]) -> Future[dict[str, Any]]:
-        """A step's metrics as Python numbers. A thread waits for them, so it sees when the step really ends."""
+        """A step's metrics as Python numbers, a vector's as NAME_0, NAME_1 and so on.
+
+        A thread waits for them, so it sees when the step really ends.
+        """
 
         def wait() -> dict[str, Any]:
-            values = {}
+            values: dict[str, Any] = {}
             for name, value in jax.device_get(on_devices).items():
                 numbered = {f"{name}_{number}": each for number, each in enumerate(value.ravel().tolist())}
                 values |= numbered if value.ndim else {name: value.item()}

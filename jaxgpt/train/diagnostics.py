@@ -40,7 +40,7 @@ def activation_squares(x: jax.Array, context: Context, place: jax.Array | int) -
         return {}
     by_token = jnp.square(flat(x).astype(jnp.float32)).mean(axis=-1).reshape(x.shape[:2])
     places = jnp.arange(context.config.num_layers + 2)
-    return {SQUARES: jnp.where(places == place, context.weighted_sum("activations", by_token), 0)}
+    return {SQUARES: jnp.where(places == place, context.weighted_sum(by_token), 0)}
 
 
 def activation_rms(squares: jax.Array) -> dict[str, jax.Array]:

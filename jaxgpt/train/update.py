@@ -1,4 +1,4 @@
-"""From gradients to the next state: schedules, clipping and the optimizer. A non-finite gradient changes nothing."""
+"""From gradients to the next state: schedules, clipping and the optimizer. A non-finite or spiking one is skipped."""
 
 from collections.abc import Callable
 

@@ -157,6 +157,7 @@ def test_the_releases_checkpoint_resumes_with_the_rule_on(train, tmp_path, monke
 def test_two_processes_that_stop_and_go_on_skip_the_steps_that_one_does(train, tmp_path):
     touchy = {"train__skip_spikes": True, "train__spike_window": 8, "train__spike_deviations": 1, "train__iters": 24}
     touchy |= {"log__grad_norm_by_layer": True, "log__activation_rms_by_layer": True, "train__log_interval": 8}
+    touchy |= {"optimizer__lr": 1e-5}  # the loss all but stands still, and its noise passes so low a limit
     plan = Plan(tmp_path, train)
     plan.add("first", "two", train__exit_at_iter=11, parallel__pipeline=2, **touchy)
     plan.add("second", "two", parallel__tensor=2, parallel__zero=3, **touchy)
