@@ -53,7 +53,7 @@ class PlainLines:
         self._line(record, interval, self._peaks(record, interval))
 
     def _peaks(self, record: Record, interval: Interval) -> list[str]:
-        """Those between the line before and this one. Before a run's first line, the values only fall from their start."""
+        """Those between the line before and this one. A run's first line has none: its values are still falling."""
         before, self._line_before, peaks = self._line_before, record, []
         for name, ratio in _PEAK_RATIOS.items():
             peak, step, words = record[f"{name}_max"], record[f"{name}_max_step"], name.replace("_", " ")
