@@ -14,6 +14,7 @@ class DataConfig:
     path: str | None = setting(
         None,
         'An indexed dataset\'s prefix, a text or JSON Lines file, or a blend such as "0.7 a 0.3 b". '
+        "A folder, `list:FILE` or a weighted glob is one source of shards; `x.npy` and `uint16:x.bin` are flat files. "
         "`builtin:python` is the text of Python's standard library, and `builtin:mock` is random tokens.",
     )
     split: str = setting("969,30,1", "Shares of `path`'s documents for training, validation and test.")

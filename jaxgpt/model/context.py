@@ -214,15 +214,3 @@ def make_context(config: ModelConfig, positions: jax.Array, **fields: Any) -> Co
 def memory_passes(x: jax.Array, count: int) -> jax.Array:
     """Tell the planner how often a step moves this many bytes to make `x` and its gradient, as compiled for H100s."""
     return checkpoint_name(x, f"{PASSES}{count}")
-
-
-def document_numbers(tokens: jax.Array, eod_token: int) -> jax.Array:
-    """A document ends with its end-of-document token."""
-    is_end = tokens == eod_token
-    return jnp.cumsum(is_end, axis=-1, dtype=jnp.int32) - is_end
-
-
-def positions_in_documents(documents: jax.Array) -> jax.Array:
-    places = jnp.arange(documents.shape[-1])
-    starts = jnp.where(documents != jnp.roll(documents, 1, axis=-1), places, 0)
-    return places - jax.lax.cummax(starts, axis=documents.ndim - 1)

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpt.config import DataConfig
-from jaxgpt.model.context import document_numbers, positions_in_documents
 
 
 def documents_and_positions(inputs: jax.Array, data: DataConfig, eod_token: int) -> tuple[jax.Array | None, jax.Array]:
@@ -20,3 +19,15 @@ def documents_and_positions(inputs: jax.Array, data: DataConfig, eod_token: int)
         positions = jnp.where(starts[:, :1], positions_in_documents(numbers), positions)
         documents = jnp.where(starts[:, :1], numbers, 0 if documents is None else documents)
     return documents, positions
+
+
+def document_numbers(tokens: jax.Array, eod_token: int) -> jax.Array:
+    """A document ends with its end-of-document token."""
+    is_end = tokens == eod_token
+    return jnp.cumsum(is_end, axis=-1, dtype=jnp.int32) - is_end
+
+
+def positions_in_documents(documents: jax.Array) -> jax.Array:
+    places = jnp.arange(documents.shape[-1])
+    starts = jnp.where(documents != jnp.roll(documents, 1, axis=-1), places, 0)
+    return places - jax.lax.cummax(starts, axis=documents.ndim - 1)

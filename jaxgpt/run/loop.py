@@ -159,10 +159,10 @@ class TrainingLoop:
         self._finish_saving()
         self.watchdog.progress(f"saving step {self.progress.step}")
         with self.stopwatch.charging("checkpoint"):
-            line = self.metrics.sync()
+            lines = self.metrics.sync()
             self.progress.seconds = self.stopwatch.seconds()
             exported = self.trainer.export_state(state)
-            reached = {"progress": dataclasses.asdict(self.progress), "last_metrics_line": line}
+            reached = {"progress": dataclasses.asdict(self.progress), **lines}
             self.checkpoints.save(exported, reached, prune=not self._divergence.steps)
 
     def _finish_saving(self) -> None:

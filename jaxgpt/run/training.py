@@ -43,6 +43,7 @@ from jaxgpt.telemetry.step_profile import report_step_profile
 from jaxgpt.telemetry.stopwatch import Stopwatch, Tracer
 from jaxgpt.train.check import check_loss
 from jaxgpt.train.progress import UnskippedSamples
+from jaxgpt.train.spike_rule import SPIKE_COUNTERS
 from jaxgpt.train.state import TrainState
 from jaxgpt.train.step import Trainer
 from jaxgpt.util.json_files import naming
@@ -110,7 +111,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
                 )
         stack.enter_context(explaining_out_of_memory(config, strategy))
         watchdog.progress("loading the state" if start.checkpoint or start.weights else "creating the state")
-        state = _first_state(trainer, start, clock)
+        state = _first_state(trainer, start, clock, data.train.first == progress.consumed_samples)
         start = dataclasses.replace(start, weights=None)  # lets the run that they came from prune them
         if goes_on:
             if checkpoints is not None:
@@ -123,7 +124,8 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
                 trainer.require_memory(for_step=True)
                 logger.info("Layers: %s.", trainer.unrolling)
                 processes.barrier("compiled")
-        with Metrics(config, strategy, workdir, steps, start.metrics_proof(), stopwatch, status) as metrics:
+        saved = start.checkpoint.description if start.checkpoint else {}
+        with Metrics(config, strategy, workdir, steps, start.metrics_proof(), stopwatch, status, saved) as metrics:
             loop = TrainingLoop(
                 config,
                 trainer,
@@ -226,16 +228,19 @@ def _try_saving(checkpoints: CheckpointWriter, trainer: Trainer, state: TrainSta
     checkpoints.rehearse(exported)
 
 
-def _first_state(trainer: Trainer, start: Start, clock: Clock) -> TrainState:
+def _first_state(trainer: Trainer, start: Start, clock: Clock, begins_phase: bool) -> TrainState:
     trainer.require_memory()
     if start.checkpoint is not None:
         exported = read_state(start.checkpoint, trainer.abstract_export(), start.with_optimizer)
         start.checkpoint.release()
         if start.with_optimizer:
-            exported["optimizer"]["counters"]["clock"] = clock.reading(exported["optimizer"]["counters"]["clock"])
-        if start.with_optimizer and not resume.loss_scale_carries_over(start.config, start.checkpoint):
-            for name in ("loss_scale", "clean_steps", "hysteresis"):
-                del exported["optimizer"]["counters"][name]
+            counters = exported["optimizer"]["counters"]
+            counters["clock"] = clock.reading(counters["clock"])
+            afresh = list(SPIKE_COUNTERS) if begins_phase else []  # other data has another level of loss
+            if not resume.loss_scale_carries_over(start.config, start.checkpoint):
+                afresh += ["loss_scale", "clean_steps", "hysteresis"]
+            for name in afresh:
+                counters.pop(name, None)
         return trainer.import_state(exported)
     if start.weights is not None:
         return trainer.import_state({"params": start.weights(trainer.abstract_export()["params"])})

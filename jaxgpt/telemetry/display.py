@@ -84,7 +84,9 @@ class PlainLines:
         logger.info("%s | %s", self._place(record), " | ".join(part for part in parts if part))
 
     def evaluation(self, record: Record) -> None:
-        logger.info("%s | %s", self._place(record), " | ".join(f"{n} loss {x:.4f}" for n, x in named_losses(record)))
+        parts = [f"{name} loss {loss:.4f}" for name, loss in named_losses(record)]
+        parts += [f"{record[key]:.4f} validation bits per byte" for key in record.keys() & {"valid_bits_per_byte"}]
+        logger.info("%s | %s", self._place(record), " | ".join(parts))
 
     def close(self) -> None:
         pass

@@ -15,7 +15,8 @@ from jaxgpt.kernels.attention import AttentionKernel
 from jaxgpt.kernels.dropout import sample_keys
 from jaxgpt.kernels.spec import DTYPES
 from jaxgpt.model.compute_form import ComputeForm
-from jaxgpt.model.context import Context, document_numbers, make_context, positions_in_documents
+from jaxgpt.model.context import Context, make_context
+from jaxgpt.model.documents import documents_and_positions
 from jaxgpt.model.fp8 import fp8_format
 from jaxgpt.model.loss import weighted_loss
 from jaxgpt.model.recompute import kept_names, recomputing
@@ -193,13 +194,8 @@ class LocalBatch:
 
     def _is_live(self, m: Index) -> jax.Array:
         live = jnp.broadcast_to((self._row_numbers(m, self.layout) < self.batch.size)[:, None], self.inputs.shape[1:])
-        data, tokens = self.config.data, self.batch.tokens[m]
-        in_text = live & (self.inputs[m] != self.objective.eod_token) if data.eod_mask_loss else live
-        return (
-            jnp.where(tokens[:, :1] < 0, live & (tokens[:, 1:] & marks.UNSCORED == 0), in_text)
-            if data.chat
-            else in_text
-        )
+        data, eod = self.config.data, self.objective.eod_token if self.config.data.eod_mask_loss else None
+        return live & marks.scored(self.batch.tokens[m], eod) if data.chat or data.eod_mask_loss else live
 
     def _token_weights(self, m: Index) -> jax.Array:
         return self._is_live(m) * (self.scale / jnp.maximum(self.live_tokens, 1))
@@ -209,15 +205,9 @@ class LocalBatch:
             return sbp.resplit(x, [self.layout.data], [layout.data])
 
         data, positions, arrays = self.config.data, jnp.arange(self.inputs.shape[-1])[None], {}
-        if data.reset_attention_mask or data.reset_position_ids:
-            numbers = document_numbers(moved(self.inputs[m]), self.objective.eod_token)
-            positions = positions_in_documents(numbers) if data.reset_position_ids else positions
-            arrays["documents"] = numbers if data.reset_attention_mask else None
-        if data.chat:
-            starts = moved(self.batch.tokens[m])[:, :-1] < 0
-            numbers, in_text = jnp.cumsum(starts, axis=-1, dtype=jnp.int32) - 1, arrays.get("documents")
-            positions = jnp.where(starts[:, :1], positions_in_documents(numbers), positions)
-            arrays["documents"] = jnp.where(starts[:, :1], numbers, 0 if in_text is None else in_text)
+        if data.masks_documents or data.reset_position_ids:
+            inputs = moved(self.batch.tokens[m][:, :-1])
+            arrays["documents"], positions = documents_and_positions(inputs, data, self.objective.eod_token)
         if self.trains:
             samples = self.batch.first_sample + self._row_numbers(m, layout).astype(jnp.uint32)
             arrays["keys"] = sample_keys(self.config.train.seed, samples)

@@ -248,6 +248,7 @@ def test_flags_that_contradict_the_model_are_refused(train, unbroken, tmp_path, 
 def test_fine_tuning_may_lengthen_a_rope_context():
     model = load_config("llama_7b").model
     stored = mock.Mock(config=model, tokenizer_source="byte", tokenizer_for_training=lambda: load_tokenizer("byte"))
+    stored.branch_point = None
     flags = {"checkpoint.init_from": "llama", "model.seq_length": 8192, "model.rotary_interpolation_factor": 2}
     with mock.patch("jaxgpt.run.models.open_model", return_value=stored):
         longer = find_start(load_config("tiny", flags), None).config.model

@@ -162,7 +162,7 @@ FEATURES: list[Feature] = [
         --export-kd-teacher-model-config=X --export-kd-teacher-ckpt-format=X --export-kd-cfg=X""",
     ),
     _feature(
-        "a loss on answers only",
+        "another way than data.chat to train on answers only",
         "--sft --loss-on-targets-only --reweight-loss-based-on-position-frequency --finetune-hf-dataset=X",
         "--sft-tokenizer-prompt-format=X --finetune-data-split=X --finetune-data-files=X...",
         {"--tokenizer-type": "SFTTokenizer"},
