@@ -240,6 +240,22 @@ FAULTS = [
         "run/test_resume.py::test_lengths_in_steps_take_those_steps_after_a_change_of_batch",
     ),
     Fault(
+        "resume",
+        "a new phase starts each source again",
+        "data/samples.py",
+        "ranks + self._taken[choices]",
+        "ranks + 0",
+        "data/test_phases.py::test_any_changes_of_mix_repeat_and_skip_nothing_until_a_source_is_used_up",
+    ),
+    Fault(
+        "resume",
+        "the clock is not recounted at a new sequence length",
+        "run/clock.py",
+        "round(_samples_on(digits) * self.ratio)",
+        "_samples_on(digits)",
+        "run/test_branch.py::test_a_longer_context_keeps_the_optimizer_the_tokens_and_the_schedule",
+    ),
+    Fault(
         "export",
         "RoPE's stretch is not written",
         "compat/huggingface/rope_settings.py",

@@ -77,7 +77,9 @@ class SavedCheckpoint:
     def consumed_tokens(self) -> int:
         """Version 0.1.0 counted none."""
         progress = self.description["progress"]
-        return progress.get("consumed_tokens", progress["trained_samples"] * self.settings["model.seq_length"])
+        if "consumed_tokens" in progress:
+            return progress["consumed_tokens"]
+        return progress["trained_samples"] * self.settings["model.seq_length"]
 
     @property
     def branch_point(self) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from jaxgpt.run import run_job
-    from jaxgpt.run.settings import config_for, settings_of
+    from jaxgpt.run.settings import config_for, settings_of, with_skips
 
     workdir, flags = local_path(args.workdir, "--workdir"), args.config_flags
     if taken := sorted(flags.keys() & {"checkpoint.init_from", "checkpoint.resume_from"}):
@@ -53,19 +53,21 @@ def run(args: argparse.Namespace) -> int:
     move = " ".join([args.move, *(f"--{name.replace('_', '-')}={value}" for name, value in given.items())])
     if own := checkpoint_folders(workdir):
         _require_same_branch(workdir, own, args.parent, move)
-        # A rollback has added its own ranges to those that the command names.
-        again = {key: value for key, value in flags.items() if not (args.spike and key == "train.skip_samples")}
-        return run_job(config_for(workdir, workdir, again), workdir)
+        if args.spike and "train.skip_samples" in flags:  # they must not replace those that the rollback has added
+            stored = config_for(workdir, workdir, {}).train.skip_samples
+            flags = flags | {"train.skip_samples": with_skips(stored, flags["train.skip_samples"])}
+        return run_job(config_for(workdir, workdir, flags), workdir)
     early = settings_of(_parent(args)).override({key: flags[key] for key in flags if key.startswith(_EARLY_KEYS)})
     return run_job(early, workdir, for_devices=lambda _: _config(args), move=move)
 
 
 def _config(args: argparse.Namespace) -> "Config":
     from jaxgpt.run import branch
+    from jaxgpt.run.rollback import roll_back
 
     if args.move == "rollback":
         steps = list(map(int, args.spike.split("-")))
-        return branch.roll_back(args.parent, steps[0], steps[-1], args.config_flags)
+        return roll_back(args.parent, steps[0], steps[-1], args.config_flags)
     length = branch.Length(args.steps, args.tokens)
     if args.move == "cooldown":
         return branch.cool_down(_parent(args), length, args.config_flags)

@@ -49,9 +49,15 @@ def describe_order(
                 "sequences": [part.start, part.stop],
                 "tokens": part.tokens,
             }
+            | ({"conversations": part.unpacked.dataset.fingerprint} if part.unpacked else {})
             for part in parts
         ],
     }
+
+
+def source_of(dataset: dict[str, Any]) -> str:
+    """What a dataset of a phase is known by, however it is split or packed."""
+    return dataset.get("conversations", dataset["fingerprint"])
 
 
 def phases_of(order: Phase) -> list[Phase]:
@@ -122,6 +128,7 @@ def resume_order(wanted: Phase, pinned: Phase, consumed: int, allow_new: bool) -
     earlier = [*pinned.get("earlier", []), *[closed] * (consumed > pinned["first_sample"])]
     planned = wanted["planned"] | {"train": max(wanted["planned"]["train"] - consumed, 0)}
     phase: Phase = wanted | {"format": ORDER_FORMAT, "first_sample": consumed, "planned": planned, "earlier": earlier}
+    phase |= {"evaluation": pinned["evaluation"]} if "evaluation" in pinned else {}
     places, fresh = _places_reached(earlier, consumed), Place(shuffle=len(earlier) + 1)
     taken = [places.get(key, fresh) for key in _keys(phase)]
     _warn_of_lost_places(earlier, [each for each, at in zip(phase["datasets"], taken, strict=True) if at is fresh])
@@ -140,16 +147,14 @@ def _places_reached(phases: list[Phase], consumed: int) -> dict[tuple[Any, ...],
 
 def _warn_of_lost_places(earlier: list[Phase], unplaced: list[dict[str, Any]]) -> None:
     before = [each for phase in earlier for each in phase["datasets"]]
-    fingerprints, paths = ({each.get(field) for each in before} for field in ("fingerprint", "path"))
-    if names := [each["name"] for each in unplaced if each["fingerprint"] in fingerprints]:
+    sources, paths = set(map(source_of, before)), {each.get("path") for each in before}
+    if names := [each["name"] for each in unplaced if source_of(each) in sources]:
         logger.warning(
             "A source keeps its place only with the same sequence length, seed and split. These are shuffled afresh, "
             "so they repeat as much as chance does: %s.",
             _listed(names, ", "),
         )
-    if names := [
-        each["name"] for each in unplaced if each["path"] in paths and each["fingerprint"] not in fingerprints
-    ]:
+    if names := [each["name"] for each in unplaced if each["path"] in paths and source_of(each) not in sources]:
         logger.warning(
             "These hold other tokens than they did, so they count as new and may repeat what was seen: %s. To add "
             "data and repeat none, give it as a source of its own.",

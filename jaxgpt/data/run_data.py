@@ -66,10 +66,13 @@ class RunData:
         self.order = describe_order(train, weights, seed, self._seq_length, sizes) | {"reading": reading_of(data)}
         if pinned is not None:
             check_order(pinned)
+            if data.chat and not data.chat_template:  # the checkpoint's tokenizer carries the one that was last named
+                self.order["reading"]["chat_template"] = pinned["reading"]["chat_template"]
             self.order = resume_order(self.order, self._with_sizes(pinned), consumed, data.allow_new_order)
         planned, is_fixed = self.order["planned"], config.train.eval_data == "fixed"
         if is_fixed and valid_samples:
             sizes |= dict.fromkeys(held_out, self._fix_evaluation(config, (pinned or {}).get("evaluation"), held_out))
+            _refuse_overlap(train, held_out)
             seed, planned = _FIXED_SEED, dict.fromkeys(held_out, 0)
 
         def build(split: str, parts: list[DatasetSplit], weights: list[float] | None) -> Samples:
@@ -121,11 +124,13 @@ class RunData:
 
     def _reopen(self, phase: Phase, split: str) -> _Selection:
         """A split of an earlier phase's sources, from where they were last seen."""
-        data = dataclasses.replace(self._data, **phase["reading"])
-        if data.chat and not self._data.chat and split != "train":
-            raise UserError(f"The phase from sample {phase['first_sample']} held conversations, which need data.chat.")
-        is_alike = (phase["reading"], phase["seq_length"]) == (reading_of(self._data), self._seq_length)
-        sources = self._sources if is_alike else ChatSources(data, self._vocab_size, phase["seq_length"])
+        changed = {key: value for key, value in phase["reading"].items() if value != self.order["reading"][key]}
+        data = dataclasses.replace(self._data, **changed)
+        sources = (
+            self._sources
+            if not changed and phase["seq_length"] == self._seq_length
+            else ChatSources(data, self._vocab_size, phase["seq_length"])
+        )
         names = [each.get("path", each["name"]) for each in phase["datasets"]]
         try:
             parts = _parts(names, sources, "train", phase["reading"]["split"])
@@ -134,7 +139,8 @@ class RunData:
         if change := first_change(
             phase, describe_order(parts, phase["weights"], phase["seed"], phase["seq_length"], {})
         ):
-            raise UserError(f"The phase from sample {phase['first_sample']} needs its data as it was: {change}.")
+            what = "data, with its chat template," if data.chat else "data"
+            raise UserError(f"The phase from sample {phase['first_sample']} needs its {what} as it was: {change}.")
         if split == "train":
             return parts, phase["weights"]
         if data.chat and phase["seq_length"] != self._seq_length:  # evaluation's rows have the present length
@@ -158,17 +164,36 @@ class RunData:
         now["phase"] = len(phases_of(self.order)) - 1
         if kept and kept["iters"] == now["iters"]:
             now["tokens"] = kept["tokens"]
-        if kept and kept["phase"] < now["phase"]:
-            phase = phases_of(self.order)[kept["phase"]]
-            from_path = [split for split in held_out if not getattr(data, f"{split}_path")]
+        phase = phases_of(self.order)[kept["phase"] if kept else -1]
+        splits = [split for split in held_out if not getattr(data, f"{split}_path")]
+        if phase is not self.order and phase["reading"]["split"] and splits:
             try:
-                if phase["reading"]["split"] and reading_of(data)["split"] in (None, phase["reading"]["split"]):
-                    held_out |= {split: self._reopen(phase, split) for split in from_path}
-                    now["phase"] = kept["phase"]
+                held_out |= self._held_out_in(phase, splits)
+                now["phase"] = phases_of(self.order).index(phase)
             except UserError as error:
                 logger.warning("%s Evaluation goes on with this phase's data, so its losses won't compare.", error)
         self.order |= {"evaluation": now}
         return train.eval_samples or -(-now["tokens"] // self._seq_length)
+
+    def _held_out_in(self, phase: Phase, splits: list[str]) -> dict[str, _Selection]:
+        for key in ("split", "chat", "chat_template"):
+            if (now := self.order["reading"][key]) not in (None, phase["reading"][key]):
+                raise UserError(f"data.{key} was {phase['reading'][key]} and is now {now}.")
+        found = {split: self._reopen(phase, split) for split in splits}
+        if any(parts for parts, _ in found.values()):
+            logger.info("The held-out data stays that of the phase from sample %d.", phase["first_sample"])
+        return found
+
+
+def _refuse_overlap(train: list[DatasetSplit], held_out: dict[str, _Selection]) -> None:
+    """A source that an earlier phase split for a fixed evaluation may now be named whole."""
+    trained = {(each := part.unpacked or part).dataset.fingerprint: each.stop for part in train}
+    for part in (part.unpacked or part for parts, _ in held_out.values() for part in parts):
+        if 0 < part.start < trained.get(part.dataset.fingerprint, 0):
+            raise UserError(
+                f"This phase would train on the part of {part.name} that the run evaluates on. Give its mix as "
+                "data.path, which keeps the split and each source's place. Or set data.valid_path and data.test_path."
+            )
 
 
 def reading_of(data: DataConfig) -> dict[str, Any]:

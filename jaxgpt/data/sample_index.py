@@ -32,6 +32,8 @@ class DatasetSplit:
     dataset: Dataset
     start: int
     stop: int
+    unpacked: "DatasetSplit | None" = None
+    """The conversations, if these are their rows."""
 
     @functools.cached_property
     def tokens(self) -> int:

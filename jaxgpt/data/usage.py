@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgpt.data.order import Phase, counts_at, has_counts, phases_of, shares_of
+from jaxgpt.data.order import Phase, counts_at, has_counts, phases_of, shares_of, source_of
 
 MANY_EPOCHS = 4
 """Up to here, repeated data is nearly as good as new (Muennighoff et al., 2023)."""
@@ -33,7 +33,7 @@ def source_usage(order: Phase, consumed: int, skipped: Sequence[Sequence[int]] =
         )
         for source, count in zip(phase["datasets"], counts.tolist(), strict=True):
             if "tokens" in source:
-                sources[key := source["fingerprint"]] = source
+                sources[key := source_of(source)] = source
                 tokens[key] = tokens.get(key, 0) + count * phase["seq_length"]
     return [
         Usage(source["path"], source["tokens"], tokens[key], tokens[key] / source["tokens"])

@@ -1,32 +1,30 @@
-"""The usual ways to begin a run from another's checkpoint. Each is a set of settings over those of the parent."""
+"""Runs that begin from another's checkpoint, as settings over the parent's: a cool-down, and a new context."""
 
 import dataclasses
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxgpt.checkpoint.format import SavedCheckpoint, checkpoint_folders
-from jaxgpt.checkpoint.stored_arrays import open_stored
+from jaxgpt.checkpoint.format import SavedCheckpoint
 from jaxgpt.config import SETTINGS, Config
 from jaxgpt.config.schema import merge, parse_values
 from jaxgpt.errors import UserError
 from jaxgpt.optim.batch_sizes import BatchSizes
 from jaxgpt.optim.schedule import Schedule
 from jaxgpt.run import resume
-from jaxgpt.run.clock import Clock, samples_on
-from jaxgpt.run.history import History, progress_of
-from jaxgpt.run.settings import branch_config, config_for, settings_of
+from jaxgpt.run.clock import Clock, clock_of
+from jaxgpt.run.history import progress_of
+from jaxgpt.run.resume import LENGTH_KEYS, ORDER_KEYS
+from jaxgpt.run.settings import branch_config, settings_of
+from jaxgpt.run.strategy import with_files_batch
 from jaxgpt.train.progress import RemainingSteps, skip_ranges
 
 logger = logging.getLogger(__name__)
 
 Flags = Mapping[str, Any]
 
-_ORDER_KEYS = {"data.path", "data.train_path", "data.split", "train.seed", "model.seq_length"}
-_LENGTH_KEYS = ("train.iters", "train.samples", "train.tokens", "train.epochs")
 _BATCH_KEYS = {"train.global_batch_size", "train.rampup_batch_size", "train.batch_size_schedule"}
 
 
@@ -40,6 +38,7 @@ class Length:
     def in_steps(self, config: Config, saved: SavedCheckpoint) -> tuple[int, int]:
         """With the samples of those steps."""
         at, length = progress_of(saved), config.model.seq_length
+        config = with_files_batch(config)
         sizes = BatchSizes.of(config.train, length, at.trained_samples, at.consumed_tokens)
         if not (steps := self.steps or sizes.steps_in((self.tokens or 0) // length)):
             raise UserError(
@@ -51,9 +50,10 @@ class Length:
 def cool_down(saved: SavedCheckpoint, length: Length, flags: Flags) -> Config:
     """The rate falls from where it stands, and the run ends there."""
     owned = [key for key in flags if key.startswith(("optimizer.decay_", "optimizer.wsd_", "optimizer.warmup_"))]
-    _refuse(flags, [*_LENGTH_KEYS, *set(owned) - {"optimizer.wsd_decay_style"}], "--steps or --tokens gives its length")
+    _refuse(flags, [*LENGTH_KEYS, *set(owned) - {"optimizer.wsd_decay_style"}], "--steps or --tokens gives its length")
+    _refuse(flags, ["checkpoint.load_optimizer", "checkpoint.scheduler"], "it goes on with the parent's optimizer")
     was = Schedule(**saved.description["schedule"])
-    now = samples_on(open_stored(saved.tree("optimizer"), "counters.clock")[:])
+    now = clock_of(saved)
     rate = float(was.learning_rate(now))
     rate = parse_values(flags).get("optimizer.lr", was.lr if rate == np.float32(was.lr) else rate)
     if not rate:
@@ -65,12 +65,10 @@ def cool_down(saved: SavedCheckpoint, length: Length, flags: Flags) -> Config:
     if was.weight_decay_style != "constant":  # its course depends on the run's length, so it would jump
         settings |= {"optimizer.weight_decay": float(was.weight_decay(now)), "optimizer.weight_decay_style": "constant"}
         settings |= dict.fromkeys(("optimizer.start_weight_decay", "optimizer.end_weight_decay"))
-    steps, samples = length.in_steps(_over(saved, settings, flags), saved)
+    steps, samples = length.in_steps(branch_over(saved, settings, flags), saved)
     settings |= {"train.iters": saved.step + steps, "optimizer.decay_style": "WSD"}
-    lengths = {"warmup": min(was.warmup_samples, now), "decay": now + samples, "wsd_decay": samples}
-    scale = Clock.up_to(saved).scale
-    settings |= {f"optimizer.{name}_samples": round(count / scale) for name, count in lengths.items()}
-    config = _over(saved, settings, flags)
+    settings |= _lengths(saved, min(was.warmup_samples, now), now + samples, samples)
+    config = branch_over(saved, settings, flags)
     message = "Cooling down from step %d to %d: the rate falls from %.3g to %.3g (%s)."
     logger.info(
         message, saved.step, saved.step + steps, rate, config.optimizer.min_lr, config.optimizer.wsd_decay_style
@@ -81,19 +79,21 @@ def cool_down(saved: SavedCheckpoint, length: Length, flags: Flags) -> Config:
 def new_context(saved: SavedCheckpoint, seq_length: int, length: Length | None, flags: Flags) -> Config:
     """A step keeps its tokens, and the schedule its course in tokens."""
     _refuse(flags, ["model.seq_length"], "--seq-length gives it")
-    _refuse(flags, _LENGTH_KEYS if length else (), "--steps or --tokens gives its length")
-    parent, at = _over(saved, {}, {}), progress_of(saved)
+    _refuse(flags, LENGTH_KEYS if length else (), "--steps or --tokens gives its length")
+    parent, at = branch_over(saved, {}, {}), progress_of(saved)
     remaining = RemainingSteps(parent, at)
     settings = {"model.seq_length": seq_length, "data.allow_new_order": True, "train.tokens": remaining.tokens_at_end}
     settings |= _positions(parent, seq_length, parse_values(flags))
-    if not _BATCH_KEYS & flags.keys():
+    if parse_values(flags).get("parallel.strategy", parent.parallel.strategy) not in (None, "auto"):
+        logger.info("The strategy file fixes the batch, so a step has other tokens. `jaxgpt plan` can write another.")
+    elif not _BATCH_KEYS & flags.keys():
         settings |= _batch(parent, remaining, seq_length)
     if length:
-        samples = length.in_steps(_over(saved, settings, flags), saved)[1]
+        samples = length.in_steps(branch_over(saved, settings, flags), saved)[1]
         settings["train.tokens"] = at.consumed_tokens + samples * seq_length
-    elif not remaining and not flags.keys() & set(_LENGTH_KEYS):
+    elif not remaining and not flags.keys() & set(LENGTH_KEYS):
         raise UserError(f"The run ends at step {saved.step}. Say how much further to go, with --steps or --tokens.")
-    return _over(saved, settings, flags)
+    return branch_over(saved, settings, flags)
 
 
 def _positions(parent: Config, seq_length: int, flags: Flags) -> dict[str, Any]:
@@ -132,57 +132,27 @@ def _batch(parent: Config, remaining: RemainingSteps, seq_length: int) -> dict[s
     return unset | {"train.global_batch_size": batch, "train.micro_batch_size": micro}
 
 
-def roll_back(parent: Path, first: int, last: int, flags: Flags) -> Config:
-    """From before the step `first`, without the samples of the steps up to `last`."""
-    is_named = checkpoint_folders(parent) == [parent]
-    workdir = parent.absolute().parents[1] if is_named else parent
-    kept = {int(folder.name): folder for folder in checkpoint_folders(workdir)}
-    if not kept:
-        raise UserError(f"{parent} is not in a run's workdir, which a rollback needs to know what each step read.")
-    earlier = [step for step in kept if step < first]
-    back = SavedCheckpoint(parent if is_named else kept[max(earlier, default=min(kept))])
-    if back.step >= first:
-        raise UserError(
-            f"A rollback needs a checkpoint from before step {first}, and {back.path} is not one. This run keeps steps "
-            f"{', '.join(map(str, sorted(kept)))}. `jaxgpt pin` and checkpoint.keep_every keep more."
-        )
-    newest, latest = SavedCheckpoint(kept[max(kept)]), config_for(workdir, workdir, {})
-    remaining = RemainingSteps(latest, progress_of(newest))
-    if last > remaining.last_step:
-        raise UserError(f"The run has no step {last}: it ends at {remaining.last_step}.")
-    history = History.of(newest, remaining, newest.data_order)
-    changes = [phase["step"] for phase in history.phases if phase["step"] > back.step]
-    if changes and changes[0] < last:
-        raise UserError(
-            f"A new phase began after step {changes[0]}, between the checkpoint of step {back.step} and step {last}. "
-            f"Branch from that checkpoint up to step {changes[0]}, begin the phase again, and roll that run back."
-        )
-    # The start that went on from the checkpoint has left its settings in the next one.
-    following = min((step for step in kept if step > back.step), default=None)
-    if following is None:
-        then = latest
-    else:
-        then = settings_of(back if changes and changes[0] < following else SavedCheckpoint(kept[following]))
-    span = int(history.positions(first)[0]), history.end_of(last)
-    logger.info("Rolling back to step %d, without samples %d-%d.", back.step, *span)
-    skips = [_skips_ahead(then, back), "{}-{}".format(*span), flags.get("train.skip_samples")]
-    departures = {
-        key: then[key] for key in ("checkpoint.scheduler", "data.allow_new_order", "checkpoint.allow_new_rope")
-    }
-    return _over(back, departures, {**flags, "train.skip_samples": ",".join(filter(None, skips))}, then)
-
-
-def _over(saved: SavedCheckpoint, settings: Flags, flags: Flags, base: Config | None = None) -> Config:
+def branch_over(saved: SavedCheckpoint, settings: Flags, flags: Flags) -> Config:
     """The user's flags win, and bring the permission that they need."""
-    allowed: dict[str, Any] = {"data.allow_new_order": True} if _ORDER_KEYS & flags.keys() else {}
-    if any(SETTINGS[key].resume == "schedule" for key in parse_values(flags)):
+    allowed: dict[str, Any] = {"data.allow_new_order": True} if ORDER_KEYS & flags.keys() else {}
+    is_scheduled = any(SETTINGS[key].resume == "schedule" for key in parse_values(flags))
+    if is_scheduled and "checkpoint.scheduler" not in {**settings, **flags}:
+        # The lengths are stated, or the schedule would be fitted to the branch's own.
+        was = Schedule(**saved.description["schedule"])
+        allowed |= _lengths(saved, was.warmup_samples, was.decay_samples, was.wsd_decay_samples)
         allowed |= {"checkpoint.scheduler": "config"}
-    base = base or settings_of(saved)
-    base = base.override({"train.skip_samples": _skips_ahead(base, saved)})
-    return branch_config(base, saved, merge({**settings, **allowed}, flags))
+    base = settings_of(saved)
+    base = base.override({"train.skip_samples": skips_ahead(base, saved)})
+    return branch_config(base, saved, merge(merge(settings, allowed), flags))
 
 
-def _skips_ahead(config: Config, saved: SavedCheckpoint) -> str:
+def _lengths(saved: SavedCheckpoint, warmup: float, decay: int, wsd_decay: int | None) -> dict[str, int]:
+    """The settings for these counts on the checkpoint's clock."""
+    counts, scale = {"warmup": warmup, "decay": decay, "wsd_decay": wsd_decay}, Clock.up_to(saved).scale
+    return {f"optimizer.{name}_samples": round(count / scale) for name, count in counts.items() if count is not None}
+
+
+def skips_ahead(config: Config, saved: SavedCheckpoint) -> str:
     consumed = progress_of(saved).consumed_samples
     return ",".join(f"{first}-{end}" for first, end in skip_ranges(config.train.skip_samples) if end > consumed)
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxgpt.checkpoint.format import SavedCheckpoint
+from jaxgpt.checkpoint.stored_arrays import open_stored
+from jaxgpt.cluster import processes
 from jaxgpt.config import Config
 from jaxgpt.config.schema import flatten
 from jaxgpt.errors import UserError
@@ -19,7 +21,11 @@ from jaxgpt.train.state import CLOCK_BASE
 
 logger = logging.getLogger(__name__)
 
-_IN_TOKENS = ("train.tokens", "optimizer.warmup_tokens", "optimizer.decay_tokens", "optimizer.wsd_decay_tokens")
+_IN_TOKENS = (
+    "train.tokens",
+    "train.epochs",
+    *(f"optimizer.{name}_tokens" for name in ("warmup", "decay", "wsd_decay")),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +77,15 @@ class Clock:
 
     def reading(self, digits: Any) -> np.ndarray:
         """A checkpoint's counter, as this start counts."""
-        return np.array(divmod(round(samples_on(digits) * self.ratio), CLOCK_BASE), np.int32)
+        return np.array(divmod(round(_samples_on(digits) * self.ratio), CLOCK_BASE), np.int32)
 
 
-def samples_on(digits: Any) -> int:
+def clock_of(saved: SavedCheckpoint) -> int:
+    """It is behind the samples by those of skipped steps."""
+    return _samples_on(open_stored(saved.tree("optimizer"), "counters.clock")[:])
+
+
+def _samples_on(digits: Any) -> int:
     high, low = np.array(digits).tolist()
     return high * CLOCK_BASE + low
 
@@ -87,14 +98,21 @@ def choose_schedule(config: Config, start: Start, clock: Clock, remaining: Remai
         config, schedule = _resumed(config, start.checkpoint, schedule, clock.ratio, total)
     else:
         _warn_of_lengths(schedule, remaining, start.checkpoint is not None)
-    end = clock.first_step + clock.batches.steps_in(schedule.decay_samples)
-    if schedule.decay_style != "constant" and not schedule.min_lr and remaining.last_step > end + 1:
+    if schedule.decay_style != "constant" and not schedule.min_lr and processes.rank() == 0:
+        now = round(clock_of(start.checkpoint) * clock.ratio) if start.checkpoint and start.with_optimizer else 0
+        _warn_of_rate_zero(
+            remaining.start.step + remaining.sizes.steps_in(schedule.decay_samples - now), start, remaining
+        )
+    return config, schedule
+
+
+def _warn_of_rate_zero(end: int, start: Start, remaining: RemainingSteps) -> None:
+    if remaining.last_step > end + 1:
         logger.warning(
             "The rate is 0 after step %d, so the steps from there to %d won't change the weights. Lengthen the decay "
             "or raise optimizer.min_lr%s.",
             *(end, remaining.last_step, ", with checkpoint.scheduler=config" if start.with_optimizer else ""),
         )
-    return config, schedule
 
 
 def _warn_of_lengths(schedule: Schedule, remaining: RemainingSteps, is_restarted: bool) -> None:

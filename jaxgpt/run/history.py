@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from jaxgpt.checkpoint.format import SavedCheckpoint
-from jaxgpt.config import Config
+from jaxgpt.config import SETTINGS, Config
 from jaxgpt.config.schema import flatten
 from jaxgpt.data.order import Phase, phases_of
 from jaxgpt.errors import UserError
 from jaxgpt.optim.batch_sizes import BatchSizes
+from jaxgpt.run import resume
+from jaxgpt.run.resume import LENGTH_KEYS, ORDER_KEYS
 from jaxgpt.train.progress import Progress, RemainingSteps, over_skips, skip_ranges
 
 
@@ -25,9 +27,11 @@ class History:
     skips: list[list[int]]
     phases: list[dict[str, int]]
     """The `step`, `consumed_tokens` and `seq_length` at which each phase after the first began."""
+    changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """Of each start that changed the training: the `step` that it went on from, and `keys`, with old and new values."""
 
     @classmethod
-    def of(cls, saved: SavedCheckpoint | None, remaining: RemainingSteps, order: Phase) -> "History":
+    def of(cls, saved: SavedCheckpoint | None, config: Config, remaining: RemainingSteps, order: Phase) -> "History":
         """The steps up to a checkpoint, and those that remain."""
         past, at = cls._up_to(saved) if saved else cls(0, 0, remaining.sizes, [], []), remaining.start
         skips = [skip for skip in past.skips if skip[0] < at.consumed_samples] + remaining.skips
@@ -35,7 +39,9 @@ class History:
         if len(phases_of(order)) > 1 and order["first_sample"] == at.consumed_samples:
             phases.append({"step": at.step, "consumed_tokens": at.consumed_tokens, "seq_length": order["seq_length"]})
         batches = past.batches.then(at.step - past.first_step, remaining.sizes)
-        return cls(past.first_step, past.first_sample, batches, skips, phases)
+        keys = _changes(config, saved) if saved else {}
+        changes = past.changes + [{"step": at.step, "keys": keys}] * bool(keys)
+        return cls(past.first_step, past.first_sample, batches, skips, phases, changes)
 
     @classmethod
     def _up_to(cls, saved: SavedCheckpoint) -> "History":
@@ -57,12 +63,29 @@ class History:
             raise UserError(f"The samples of this run are known from step {self.first_step + 1} on, not for {step}.")
         return self._placed(np.arange(*(self.batches.samples_in(each - self.first_step) for each in (step - 1, step))))
 
+    def value_at(self, step: int, key: str, latest: Any) -> Any:
+        """Of a setting, when that step was trained."""
+        later = (change["keys"] for change in self.changes if change["step"] >= step)
+        return next((keys[key][0] for keys in later if key in keys), latest)
+
     def end_of(self, step: int) -> int:
         """A step's `consumed_samples`."""
         return int(self.positions(step)[-1]) + 1 if step > self.first_step else self.first_sample
 
     def _placed(self, trained: np.ndarray) -> np.ndarray:
         return over_skips(trained + self.first_sample, self.skips)
+
+
+def _changes(config: Config, saved: SavedCheckpoint) -> dict[str, list[Any]]:
+    keys = [
+        *resume.keys_that_are("noted", "schedule", "loss_scale"),
+        *resume.ROPE_CONTEXT,
+        *sorted(ORDER_KEYS),
+        *LENGTH_KEYS,
+    ]
+    was = {key: saved.settings.get(key, SETTINGS[key].default) for key in keys}
+    refits = {"checkpoint.scheduler": ["check", "config"]} if config.checkpoint.scheduler == "config" else {}
+    return {key: [old, config[key]] for key, old in was.items() if config[key] != old} | refits
 
 
 def progress_of(saved: SavedCheckpoint) -> Progress:

@@ -1,5 +1,6 @@
 """From a step of a run to its samples, the documents that they hold, and their losses."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from jaxgpt.run.start import look_at_run
 logger = logging.getLogger(__name__)
 
 _EXCERPT_TOKENS = 48
+_MASKS = ("chat", "eod_mask_loss", "reset_attention_mask", "reset_position_ids")
 
 
 class RunSamples:
@@ -28,7 +30,10 @@ class RunSamples:
 
     def __init__(self, config: Config, workdir: Path | None) -> None:
         start, remaining, self.data = look_at_run(config, workdir)
-        self.config, self._history = start.config, History.of(start.checkpoint, remaining, self.data.order)
+        self.config, self._history = (
+            start.config,
+            History.of(start.checkpoint, start.config, remaining, self.data.order),
+        )
         self._last_step = remaining.last_step
 
     def of_step(self, step: int) -> tuple[Samples, np.ndarray]:
@@ -40,7 +45,9 @@ class RunSamples:
 
     def losses(self, step: int, network: Network, batch_tokens: int | None) -> list[dict[str, Any]]:
         """Each sample of a step, with the masks that it was trained under, and no dropout."""
-        (samples, positions), data, tokenizer = self.of_step(step), self.config.data, self.data.tokenizer
+        (samples, positions), tokenizer = self.of_step(step), self.data.tokenizer
+        masks = {name: self._history.value_at(step, f"data.{name}", self.config[f"data.{name}"]) for name in _MASKS}
+        data = dataclasses.replace(self.config.data, **masks)
         rows = samples.read(positions)
         is_scored = marks.scored(rows, tokenizer.eod if data.eod_mask_loss else None)
         documents, places = documents_and_positions(jnp.asarray(rows[:, :-1]), data, tokenizer.eod or 0)

@@ -13,6 +13,16 @@ from jaxgpt.optim.groups import assign_groups
 
 logger = logging.getLogger(__name__)
 
+ORDER_KEYS = {
+    "data.path",
+    "data.train_path",
+    "data.split",
+    "data.chat",
+    "data.chat_template",
+    "train.seed",
+    "model.seq_length",
+}
+LENGTH_KEYS = ("train.iters", "train.samples", "train.tokens", "train.epochs")
 DROPOUT = ("model.hidden_dropout", "model.attention_dropout")
 ROPE_CONTEXT = ("model.max_position_embeddings", *(f"model.{name}" for name in ROTARY_STRETCH))
 

@@ -91,6 +91,11 @@ def branch_config(parent: Config, saved: SavedCheckpoint, flags: Mapping[str, An
     return load_run_config(content, merge(own, flags))
 
 
+def with_skips(*ranges: str | None) -> str:
+    """Several values of `train.skip_samples` as one."""
+    return ",".join(dict.fromkeys(part for text in ranges if text for part in text.split(",")))
+
+
 def drop_spent_keys(config: Config, workdir: Path, saved: SavedCheckpoint) -> Config:
     """An earlier start's one-start keys hold until the checkpoint that the run goes on from shows their effect."""
     if not (carried := _carried(config)):

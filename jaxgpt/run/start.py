@@ -7,8 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jaxgpt.checkpoint.format import SavedCheckpoint, checkpoint_folders, find_checkpoint
 from jaxgpt.checkpoint.reader import newest_whole
 from jaxgpt.cluster import processes
@@ -23,7 +21,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.run import resume, vocabulary
 from jaxgpt.run.history import describe_parent, progress_of
 from jaxgpt.run.settings import drop_spent_keys
-from jaxgpt.run.strategy import load_strategy
+from jaxgpt.run.strategy import with_files_batch
 from jaxgpt.train.progress import Progress, RemainingSteps
 from jaxgpt.util.paths import expand_home
 
@@ -115,10 +113,7 @@ def open_run_data(config: Config, workdir: Path | None = None) -> RunData:
 
 def look_at_run(config: Config, workdir: Path | None) -> tuple[Start, RemainingSteps, RunData]:
     start = find_start(config, workdir, verify=False)
-    config = start.config
-    if workdir is None and config.parallel.strategy not in (None, "auto"):  # the file states the batch size
-        config, _ = load_strategy(config, jax.device_count())
-    return start, *start.open_data(config)
+    return start, *start.open_data(start.config if workdir else with_files_batch(start.config))
 
 
 def _order_of(saved: SavedCheckpoint) -> dict[str, Any]:
@@ -164,6 +159,7 @@ def _as_begun(config: Config, saved: SavedCheckpoint) -> Config:
         late.add("model.seq_length")
     else:
         late.discard("model.max_position_embeddings")
+    late -= set(resume.ROPE_CONTEXT) if config.checkpoint.allow_new_rope else set()
     late = (late & config.chosen).difference(saved.description.get("flags", ()))
     for key in sorted(late):
         begun = getattr(saved.model, key.removeprefix("model."))

@@ -26,6 +26,13 @@ def choose_strategy(config: Config, target: Target | None = None) -> tuple[Confi
     return load_strategy(config, target.size if target else jax.device_count())
 
 
+def with_files_batch(config: Config) -> Config:
+    """A strategy file states the batch size."""
+    import jax
+
+    return config if config.parallel.strategy in (None, "auto") else load_strategy(config, jax.device_count())[0]
+
+
 def load_strategy(config: Config, devices: int) -> tuple[Config, Strategy]:
     """A checked strategy, and the config with a strategy file's batch and layout in place of the preset's."""
     from jaxgpt.train.strategy import check_strategy, strategy_from_config  # they load JAX, which --help must not

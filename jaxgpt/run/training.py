@@ -4,9 +4,9 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -33,6 +33,7 @@ from jaxgpt.run.clock import Clock, choose_schedule
 from jaxgpt.run.history import History
 from jaxgpt.run.loop import TrainingLoop
 from jaxgpt.run.out_of_memory import explaining_out_of_memory
+from jaxgpt.run.settings import latest_start
 from jaxgpt.run.signals import StopRequests
 from jaxgpt.run.start import Start, find_start
 from jaxgpt.run.strategy import choose_strategy
@@ -75,8 +76,9 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         config, strategy = choose_strategy(start.config)
         watchdog.progress("preparing the data")
         remaining, data = start.open_data(config)
-        clock, history = Clock.of(config, start, remaining), History.of(start.checkpoint, remaining, data.order)
+        clock = Clock.of(config, start, remaining)
         config, schedule = choose_schedule(config, start, clock, remaining)
+        history = History.of(start.checkpoint, config, remaining, data.order)
         progress = start.progress()
         status.step, status.last_step = progress.step, remaining.last_step
         stopwatch.add(progress.seconds)
@@ -90,7 +92,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
             "history": history.to_json(),
         }
         processes.require_agreement({**run, "strategy": repr(strategy), "tokenizer": start.tokenizer.fingerprint})
-        run |= {"parent": start.parent | ({"move": move} if move else {})} if start.parent else {}
+        run |= {"parent": _with_move(start.parent, move, workdir)} if start.parent else {}
         trainer = Trainer(config, strategy, schedule, start.tokenizer.eod)
         if start.checkpoint:
             require_state(start.checkpoint, trainer.abstract_export(), start.with_optimizer)
@@ -200,6 +202,16 @@ def _check_model(start: Start) -> None:
     for layer in gpt.kinds:
         if layer.extensions:
             check_dependencies(layer, config.data.masks_documents)
+
+
+def _with_move(parent: dict[str, Any], move: str | None, workdir: Path | None) -> dict[str, Any]:
+    """A branch that ended before its first save may be taken up by `jaxgpt train`."""
+    if move:
+        return parent | {"move": move}
+    with suppress(UserError):
+        if workdir and parent.items() <= (earlier := latest_start(workdir)[0].get("run", {}).get("parent", {})).items():
+            return earlier
+    return parent
 
 
 def _check_outputs(config: Config) -> None:

@@ -142,10 +142,11 @@ def over_skips(positions: Any, skips: Sequence[Sequence[int]]) -> Any:
 def _samples_asked(config: Config, start: Progress) -> int:
     """0 for a run whose length is in steps."""
     train = config.train
-    if train.tokens is not None:
-        return max(start.trained_samples + (train.tokens - start.consumed_tokens) // config.model.seq_length, 0)
+    tokens, length = train.tokens, config.model.seq_length
     if train.epochs is not None:
-        return int(train.epochs * epoch_samples(config))
+        tokens = int(train.epochs * epoch_samples(config)) * length
+    if tokens is not None:
+        return max(start.trained_samples + (tokens - start.consumed_tokens) // length, 0)
     if train.iters is None and train.samples is None:
         raise UserError("The run has no length. Set train.tokens, train.iters, train.samples or train.epochs.")
     return train.samples or 0

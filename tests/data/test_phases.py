@@ -169,3 +169,32 @@ def test_an_order_from_the_first_release_hands_on_its_places(caplog):
     Path("b.bin").unlink()
     assert len(everything(run_data("a", 200, **later).train)) == 100
     assert "places can't be worked out" in caplog.text
+
+
+def test_a_fixed_evaluation_outlasts_a_phase_without_one_and_is_never_trained_on(caplog):
+    corpora(random.Random(0), {"a": 3000, "b": 3000})
+    fixed = {"train__eval_data": "fixed", "train__eval_iters": 1, "data__split": "8,2", "data__allow_new_order": True}
+    first = run_data("a", 50, 8, **fixed)
+    second = run_data("b", 50, 0, pinned=first.order, consumed=10, **fixed)
+    later = {"pinned": second.order, "consumed": 20, **fixed}
+    assert (everything(run_data("a b", 50, 8, **later).valid["valid"]) == everything(first.valid["valid"])).all()
+    with pytest.raises(UserError, match="would train on the part of a that the run evaluates on"):
+        run_data(None, 50, 8, data__train_path="a b", **later)
+    run_data("a", 50, 8, **later | {"data__split": "9,1"})
+    assert "data.split was 8,2 and is now 9,1. Evaluation goes on with this phase's data" in caplog.text
+
+
+def test_conversations_are_one_source_at_any_length_and_keep_their_template(caplog):
+    Path("a.jsonl").write_text("".join(json.dumps({"prompt": "?", "completion": str(n)}) + "\n" for n in range(60)))
+    Path("b.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant>{% endif %}"
+    )
+    chat = {"data__chat": True, "data__chat_template": "builtin:plain", "data__allow_new_order": True}
+    first = run_data("a.jsonl", 30, model__seq_length=32, **chat)
+    second = run_data("a.jsonl", 30, pinned=first.order, consumed=10, model__seq_length=64, **chat)
+    assert [(each.name, each.tokens) for each in source_usage(second.order, 30)] == [("a.jsonl", 10 * 32 + 20 * 64)]
+    assert "as much as chance does" in caplog.text and "other tokens" not in caplog.text
+    chat |= {"data__chat_template": "b.jinja", "model__seq_length": 64}
+    third = run_data("a.jsonl", 30, pinned=second.order, consumed=20, **chat)
+    assert (everything(third.holding(0)) == everything(first.train)[:10]).all()

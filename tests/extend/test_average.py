@@ -15,7 +15,9 @@ def save(workdir, value, **settings):
     params = jax.tree.map(lambda x: np.full(x.shape, value, np.float32), Gpt(config.model).logical_shapes())
     workdir.mkdir()
     with CheckpointWriter(workdir, config.checkpoint, load_tokenizer("byte"), {"config": config.to_dict()}) as writer:
-        writer.save({"params": params, "optimizer": {"count": np.ones(1)}}, {"progress": {"step": 1}})
+        writer.save(
+            {"params": params, "optimizer": {"count": np.ones(1)}}, {"progress": {"step": 1, "consumed_tokens": 128}}
+        )
     return workdir
 
 

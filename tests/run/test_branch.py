@@ -8,9 +8,15 @@ import shutil
 import numpy as np
 import pytest
 
+from jaxgpt.checkpoint.format import find_checkpoint
 from jaxgpt.cli import main
+from jaxgpt.run.branch import Length, cool_down, new_context
+from jaxgpt.run.rollback import roll_back
+from jaxgpt.train.strategy import strategy_from_config
+from jaxgpt.train.strategy_file import write_strategy
 from tests.data.support import json_lines, write_dataset
 from tests.run.runs import arrays, assert_same_state, column, from_step, records, rewound, saved, snapshot, untimed
+from tests.support import small_config
 
 FIXED = {"train__eval_data": "fixed", "data__split": "60,30,10"}
 STEADY = {"optimizer__decay_style": "constant", "optimizer__warmup_iters": 2, "model__position_embedding_type": "rope"}
@@ -40,7 +46,7 @@ def rows_of(output):
     return [json.loads(line) for line in output.splitlines()]
 
 
-def test_three_changes_of_mix_with_kills_and_a_new_layout_repeat_nothing(train, command, tmp_path):
+def test_three_changes_of_mix_with_kills_and_a_new_layout_repeat_nothing(train, command, branch, tmp_path):
     workdir, trained, settings = tmp_path / "run", [], {"model__vocab_size": 4500, "data__split": "100,0,0"}
     settings |= {"train__iters": None, "train__tokens": 2944, "checkpoint__interval": 2, "train__eval_iters": 0}
     for number, name in enumerate("abc"):
@@ -64,6 +70,17 @@ def test_three_changes_of_mix_with_kills_and_a_new_layout_repeat_nothing(train, 
             rows_of(command("data", "samples", "--workdir", workdir, "--step", step))
             == trained[8 * step - 8 : 8 * step]
         )
+    # With the checkpoints between them pruned, a rollback must still take the mix that its step had.
+    pruned = shutil.copytree(workdir, tmp_path / "pruned")
+    for step in set(saved(pruned)) - {"6", "23"}:
+        shutil.rmtree(pruned / "checkpoints" / step)
+    assert "order changed between" in branch("rollback", pruned, tmp_path / "back", "--spike=14", fails=True)
+    words = "rollback", pruned, tmp_path / "back", "--spike=8", "--config.train.exit_at_iter=8"
+    branch(*words)
+    assert train.rows == trained[48:56] + trained[64:72]
+    assert "After step 18 the parent went on with data.path=" in command.log
+    branch(*words[:4], "--config.train.exit_at_iter=9", "--config.train.skip_samples=72-80")
+    assert train.rows == trained[80:88]
     assert [phase["step"] for phase in run_of(workdir)["history"]["phases"]] == [6, 12, 18]
     with train.sharing_trainers():
         command("train", "--workdir", workdir)
@@ -163,6 +180,9 @@ def test_inspect_gives_the_loss_that_the_step_had(train, command, tmp_path, mask
     assert (
         main(["train", f"--workdir={workdir}", *train.flags(data__path=tmp_path / "a.jsonl", **settings, **masks)]) == 0
     )
+    config = json.loads((workdir / "config.json").read_text())  # as a later start with the other masks leaves it
+    config["data"] |= dict.fromkeys(("reset_attention_mask", "eod_mask_loss"), not masks)
+    (workdir / "config.json").write_text(json.dumps(config))
     found = json.loads(command("inspect", "--workdir", workdir, "--step=2", "--json", "--tensor=2"))
     assert found["loss"] == pytest.approx(column(workdir, "loss")[1], rel=1e-6)
     for sample in found["samples"]:
@@ -189,6 +209,7 @@ def test_a_fixed_evaluation_reads_the_same_under_any_batch_layout_length_and_mix
         (["cooldown", "--tokens=100"], "don't fill one step, of 128"),
         (["cooldown", "--steps=1.5"], "a whole number above 0"),
         (["cooldown", "--steps=5", "--config.checkpoint.init_from=x"], "can't apply"),
+        (["cooldown", "--steps=5", "--config.checkpoint.load_optimizer=false"], "the parent's optimizer"),
         (["context", "--seq-length=32", "--steps=5"], "has learned 16 positions"),
         (["context", "--seq-length=8"], "ends at step 20"),
         (["rollback", "--spike=4"], "This run keeps steps 5, 10, 15, 20"),
@@ -199,3 +220,25 @@ def test_a_fixed_evaluation_reads_the_same_under_any_batch_layout_length_and_mix
 def test_a_branch_that_cannot_be_is_refused_and_leaves_nothing(unbroken, branch, tmp_path, words, message):
     assert message in branch(words[0], unbroken.workdir, tmp_path / "new", *words[1:], fails=True)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_flag_for_the_schedule_leaves_its_lengths(unbroken):
+    parent = find_checkpoint(unbroken.workdir / "checkpoints" / "5")
+    optimizer = new_context(parent, 8, Length(steps=2), {"optimizer.weight_decay": "0.05"}).optimizer
+    assert (optimizer.warmup_samples, optimizer.decay_samples, optimizer.weight_decay) == (8, 160, 0.05)
+
+
+def test_a_strategy_files_batch_is_the_one_that_a_branch_counts_with(unbroken, tmp_path):
+    file, parent = tmp_path / "strategy.json", find_checkpoint(unbroken.workdir / "checkpoints" / "10")
+    write_strategy(strategy_from_config(small_config(train__global_batch_size=16), 8), file)
+    config = cool_down(parent, Length(steps=10), {"parallel.strategy": str(file)})
+    assert (config.optimizer.wsd_decay_samples, config.optimizer.decay_samples) == (160, 240)
+    assert new_context(parent, 8, Length(steps=3), {"parallel.strategy": str(file)}).train.tokens == 1280 + 3 * 16 * 8
+
+
+def test_a_rollback_keeps_a_length_that_was_raised_later(halfway):
+    config = json.loads((halfway / "config.json").read_text())
+    config["train"] |= {"iters": 40, "global_batch_size": 16}
+    (halfway / "config.json").write_text(json.dumps(config))
+    train = roll_back(halfway, 7, 12, {}).train
+    assert (train.iters, train.global_batch_size, train.skip_samples) == (40, 8, "48-112")

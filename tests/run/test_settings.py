@@ -71,7 +71,7 @@ def test_a_departure_holds_until_a_whole_checkpoint_has_recorded_it(train, halfw
 
 
 def test_a_file_sets_the_context_of_a_model_as_flags_do(tmp_path):
-    stored = mock.Mock(config=load_config("llama_7b", {"model.rotary_base": 5e5}).model)
+    stored = mock.Mock(branch_point=None, config=load_config("llama_7b", {"model.rotary_base": 5e5}).model)
     settings = {"model": {"seq_length": 8192, "rotary_base": 10000.0}, "checkpoint": {"init_from": "llama"}}
     (tmp_path / "mine.json").write_text(json.dumps(settings))
     edited = default_config("tiny")
@@ -83,7 +83,7 @@ def test_a_file_sets_the_context_of_a_model_as_flags_do(tmp_path):
 
 
 def test_another_rope_scaling_does_not_inherit_the_details_of_the_models(tmp_path):
-    stored = mock.Mock(config=load_config("llama3_8b", {"model.rotary_fast_turns": 4}).model)
+    stored = mock.Mock(branch_point=None, config=load_config("llama3_8b", {"model.rotary_fast_turns": 4}).model)
     tuning = {"checkpoint.init_from": "llama"}
     yarn = {"model.rotary_scaling": "yarn", "model.rotary_original_length": 131072}
     with opening(stored):
@@ -94,7 +94,10 @@ def test_another_rope_scaling_does_not_inherit_the_details_of_the_models(tmp_pat
 
 
 def test_unsetting_an_option_of_the_model_counts_as_setting_it():
-    stored = mock.Mock(config=load_config("llama_7b", {"model.sliding_window": 8, "model.local_rotary_base": 9}).model)
+    stored = mock.Mock(
+        branch_point=None,
+        config=load_config("llama_7b", {"model.sliding_window": 8, "model.local_rotary_base": 9}).model,
+    )
 
     def without(key):
         return find_start(load_config("tiny", {"checkpoint.init_from": "llama", key: None}), None).config.model
@@ -138,7 +141,7 @@ def test_spent_keys_stay_spent_when_the_checkpoints_are_archived(train, halfway,
 
 
 def test_a_branch_of_a_fine_tuning_run_keeps_its_context(tmp_path):
-    stored = mock.Mock(config=load_config("llama_7b", {"model.rotary_base": 5e5}).model)
+    stored = mock.Mock(branch_point=None, config=load_config("llama_7b", {"model.rotary_base": 5e5}).model)
     flags = {"checkpoint.init_from": "llama", "model.seq_length": 8192, "model.rotary_base": 1e4, "optimizer.lr": 1e-5}
     with opening(stored):
         first = find_start(load_config("tiny", flags), None).config

@@ -13,7 +13,7 @@ from jaxgpt.data.samples import Samples
 from jaxgpt.telemetry.between_lines import BetweenLines
 from tests.checkpoint.test_format import FORMAT_1
 from tests.cluster.plans import SETTINGS, Plan
-from tests.run.runs import assert_same_state, column, from_step, records, rewound, saved, untimed
+from tests.run.runs import assert_same_state, column, corpus, from_step, records, rewound, saved, untimed
 from tests.run.test_failures import poison
 
 BAD_STEP = 45
@@ -119,6 +119,12 @@ def test_bad_data_that_lasts_is_trained_on(train, guarded, tmp_path, capsys):
     assert [line["step"] for line in records(workdir) if line["spike"]] == [45, 46]
     assert column(workdir, "skipped_steps")[-1] == 2
     assert "Step 47 is taken as the new level" in capsys.readouterr().err
+
+
+def test_a_new_phase_starts_the_window_again(train, guarded, tmp_path):
+    phase = {"data__path": corpus(tmp_path / "other.txt", seed=1), "data__allow_new_order": True}
+    workdir = train(rewound(guarded, tmp_path / "run", 30), **GUARDED | phase | {"train__log_interval": 1})
+    assert [line_of(workdir, step)["loss_limit"] is None for step in (30, 31, 40)] == [False, True, False]
 
 
 def test_the_rule_can_be_turned_off_and_on_again(train, guarded, tmp_path, capsys):

@@ -81,6 +81,10 @@ def test_epochs_count_whole_samples_of_the_training_split(tmp_path):
     )
     assert (remaining.total_samples, remaining.last_step) == (250, 31)
     assert remaining.notes() == ["The last 2 of 250 samples don't fill a batch, and are left out."]
+    longer = small_config(
+        train__iters=None, train__epochs=4, model__seq_length=32, data__path=tmp_path / "text.txt", data__split="1"
+    )
+    assert RemainingSteps(longer, Progress(24, 192, 192, 192 * 16)).tokens_at_end == 4 * 1600
 
 
 def test_a_ramp_up_of_any_length_is_counted_at_once():

@@ -75,7 +75,7 @@ class ChatSources(Sources):
             *(part.name, counted(packed.conversations, "conversation"), counted(len(packed), "row")),
             *(100 * packed.filled_tokens / packed.tokens, 100 * packed.scored_tokens / packed.filled_tokens),
         )
-        return dataclasses.replace(part, dataset=packed, start=0, stop=len(packed))
+        return dataclasses.replace(part, dataset=packed, start=0, stop=len(packed), unpacked=part)
 
     @functools.cached_property
     def _with_template(self) -> tuple[Tokenizer, ChatTemplate]:
