@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxgpt.data.documents import DocumentReader, expand
+    from jaxgpt.data.documents import DocumentReader
     from jaxgpt.data.jobs import Job
     from jaxgpt.data.preprocess import available_cores, write_files
     from jaxgpt.data.streams import display_name
@@ -84,10 +84,10 @@ def run(args: argparse.Namespace) -> None:
         os.environ["RAYON_NUM_THREADS"] = str(workers)  # the only way to size the tokenizers library's pool
     local_path(args.output_prefix, "--output-prefix")
     job = None if args.job is None else Job.parse(args.job)
-    files, keys = expand(args.input), list(dict.fromkeys(args.json_keys))
+    stem = os.path.expanduser(re.sub(r"(?i)\.(bin|idx)$", "", args.output_prefix))  # noqa: PTH111 (keeps a last slash)
+    files, keys = _inputs(args.input, stem), list(dict.fromkeys(args.json_keys))
     tokenizer = _tokenizer(args)
     start_tokens = _start_tokens(args, tokenizer)
-    stem = os.path.expanduser(re.sub(r"(?i)\.(bin|idx)$", "", args.output_prefix))  # noqa: PTH111 (keeps a last slash)
     reader = DocumentReader(keys, args.skip_bad_lines)
     datasets = write_files(
         files,
@@ -107,6 +107,17 @@ def run(args: argparse.Namespace) -> None:
     else:
         skipped = f"\n{'skipped':<11}{reader.bad_lines} bad lines" if args.skip_bad_lines else ""
         show("\n\n".join(map(as_text, summaries)) + skipped)
+
+
+def _inputs(words: list[str], stem: str) -> list[str]:
+    """A glob may match the output too. If the shell expanded it, another job may since have renamed that file."""
+    from jaxgpt.data.documents import expand
+    from jaxgpt.data.jobs import is_output
+
+    files = expand([word for word in words if not is_output(word, stem)])
+    if not (files := [file for file in files if not is_output(file, stem)]):
+        raise UserError("--input names only this command's own output. Give the files of text.")
+    return files
 
 
 def _start_tokens(args: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[int, ...]:

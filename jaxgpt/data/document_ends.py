@@ -11,6 +11,8 @@ _LOOKED_AT = 15
 
 def start_tokens_in(dataset: Dataset, record: Record | None, tokenizer: Tokenizer) -> tuple[int, ...] | None:
     """What most of its documents begin with. None if that can't be told."""
+    if dataset.is_continuous:  # its sequences are not documents
+        return None
     if record and record.prepended_bos:
         return record.prepended_bos
     if not (start := tokenizer.bos_tokens):

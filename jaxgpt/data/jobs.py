@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -73,6 +74,13 @@ def shares_of(files: Sequence[str], job: Job | None) -> list[Share]:
 
 def is_pipe(file: str) -> bool:
     return file == STANDARD_INPUT or not Path(file).is_file()
+
+
+def is_output(file: str, stem: str) -> bool:
+    """Whether `preprocess` writes this file, on its way or in the end, for this --output-prefix and any job."""
+    folder, start = os.path.split(stem)
+    name = rf"{re.escape(start)}(job\d{{5}}of\d{{5}})?_.+_document\.(bin|idx|jaxgpt\.json|.+\.partial)"
+    return bool(re.fullmatch(name, Path(file).name)) and Path(file).parent.resolve() == Path(folder).resolve()
 
 
 def job_series(prefix: str) -> str | None:

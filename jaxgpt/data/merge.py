@@ -12,10 +12,10 @@ from jaxgpt.data.flat import FlatDataset, open_flat_file
 from jaxgpt.data.indexed import IndexedDataset, IndexedWriter, as_prefix
 from jaxgpt.data.jobs import missing_jobs
 from jaxgpt.data.record import RECORD_ENDING, merged_record, read_record, record_path, write_record
-from jaxgpt.data.shard_files import Shards, find_shards, names_shards
+from jaxgpt.data.shard_files import Shards, find_own_datasets, find_shards, names_shards
 from jaxgpt.data.token_files import TokenFile, check_fit, common_dtype
 from jaxgpt.errors import UserError
-from jaxgpt.util.paths import expand_home, sync, writable
+from jaxgpt.util.paths import sync, writable
 
 _CHUNK = 1 << 22
 
@@ -27,7 +27,7 @@ def merge_sources(words: Sequence[str], output: Path) -> Dataset:
     # A shell's glob names each dataset by its .bin file, and again by its .idx file and its record.
     repeats = {f"{word[:-4]}.bin" for word in words if word.endswith(".idx")}
     sources = [
-        _without_inner_folders(find_shards(word)).reported()
+        (find_own_datasets(word) or find_shards(word)).reported()
         if names_shards(word)
         else Shards(word, None, "indexed", [str(as_prefix(word))])
         for word in words
@@ -47,18 +47,6 @@ def merge_sources(words: Sequence[str], output: Path) -> Dataset:
     if len(sources) > 1 and (fault := missing_jobs(prefixes)):
         logger.warning("%s", fault)
     return merge_datasets(prefixes, output)
-
-
-def _without_inner_folders(shards: Shards) -> Shards:
-    """A folder that holds datasets itself has always been merged as just those."""
-    folder = expand_home(shards.name)
-    own = [path for path in shards.paths if Path(path).parent == folder]
-    if shards.kind == "indexed" and 0 < len(own) < len(shards.paths):
-        shards.warnings.append(
-            f"The datasets in folders inside {folder} are left out. To take them, give '{folder}/**'."
-        )
-        shards.paths = own
-    return shards
 
 
 def merge_datasets(prefixes: Sequence[str], output: Path) -> IndexedDataset:

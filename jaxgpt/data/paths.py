@@ -5,17 +5,20 @@ import itertools
 import math
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 from jaxgpt.data.blend import normalise
 from jaxgpt.data.indexed import as_prefix
 from jaxgpt.data.record import RECORD_ENDING
-from jaxgpt.data.shard_files import names_shards, without_form
+from jaxgpt.data.shard_files import left_out_folders, names_shards, without_form
 from jaxgpt.errors import UserError
 from jaxgpt.util.paths import expand_home
 
 
-def parse_paths(text: str, key: str) -> tuple[list[str], list[float] | None]:
+def parse_paths(
+    text: str, key: str, warn: Callable[[str], object] = lambda _: None
+) -> tuple[list[str], list[float] | None]:
     """The sources named, and their normalised weights if they have any."""
     if text.strip() and _exists(text.strip()):
         return [text.strip()], None
@@ -28,7 +31,7 @@ def parse_paths(text: str, key: str) -> tuple[list[str], list[float] | None]:
     if len(words) == 1 or not _is_number(words[0]):
         if any(_is_number(word) and not _exists(word) for word in words[1:]) and any(map(_exists, words)):
             raise UserError(f'{key} is {text!r}. Put a weight before every path, as in "0.7 a 0.3 b", or before none.')
-        names = [name for word in words for name in _matching_datasets(word)]
+        names = [name for word in words for name in _matching_datasets(word, warn)]
         # Where no word names anything, it is likelier one mistyped path with spaces than a list.
         return (names if len(words) == 1 or any(map(_exists, names)) else [text.strip()]), None
     weights: list[float] = []
@@ -71,8 +74,10 @@ def _exists(name: str) -> bool:
         return False
 
 
-def _matching_datasets(word: str) -> list[str]:
+def _matching_datasets(word: str, warn: Callable[[str], object]) -> list[str]:
     """What a glob matches, each dataset once; or the word itself."""
     found = [] if _exists(word) else glob.glob(str(expand_home(word)), recursive=True)  # noqa: PTH207
-    files = (name for name in found if Path(name).is_file() and not name.endswith(RECORD_ENDING))
+    files = [name for name in found if Path(name).is_file() and not name.endswith(RECORD_ENDING)]
+    if files and (warning := left_out_folders(word, map(Path, found))):
+        warn(warning)
     return sorted({name if names_shards(name) else str(as_prefix(name)) for name in files}) or [word]

@@ -6,7 +6,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -38,6 +38,7 @@ _ENDINGS = (
 )
 _ANY_ENDING = re.compile(rf"(?:\.idx|{'|'.join(_ENDINGS)})$")
 _NUMBERED = re.compile(r"\d+[-_]of[-_](\d+)(?=[^/]*$)")  # as in train-00003-of-00128.parquet
+_KEY = re.compile(r"(?:job\d{5}of\d{5}_([^/]*)|_([^_/]+))_document$")  # of --json-keys, as in web_text_document
 
 Kind = Literal["indexed", "flat", "text"]
 
@@ -94,10 +95,49 @@ def find_shards(name: str) -> Shards:
             f"{files[0]} belongs to an indexed dataset, which states its own type. Leave {dtype.name}: out."
         )
     shards.paths = [file[:-4] for file in files] if shards.kind == "indexed" else files
+    return _checked(shards, is_list)
+
+
+def find_own_datasets(name: str) -> Shards | None:
+    """What `data merge` has always taken: a folder's own datasets, or a glob that matches nothing else."""
+    shards, path = Shards(name, None), expand_home(name)
+    if path.is_dir():
+        # macOS puts a ._ file beside each that it copies.
+        shards.paths = [str(file)[:-4] for file in sorted(path.glob("*.idx")) if not file.name.startswith("._")]
+        files = list(map(str, sorted(path.glob("[!.]*"))))
+    else:
+        matches = (file for file in glob.iglob(str(path), recursive=True) if Path(file).is_file())  # noqa: PTH207
+        shards.paths = sorted({str(as_prefix(file)) for file in matches if not file.endswith(RECORD_ENDING)})
+        files = _matches(Path(), str(path), shards)
+    if not shards.paths or not all(map(_is_prefix, shards.paths)):
+        return None
+    if path.is_dir() and any(Path(file).is_dir() for file in files):
+        shards.warnings.append(f"The folders inside {path} are left out. To take their datasets, give '{path}/**'.")
+    _tell_of_others(
+        [file for file in files if not Path(file).is_dir()], [f"{p}.idx" for p in shards.paths], name, shards
+    )
+    return _checked(shards, is_list=False)
+
+
+def left_out_folders(pattern: str, matches: Iterable[Path]) -> str | None:
+    """A warning, if a glob matches folders and does not look inside them."""
+    folder = None if "**" in pattern else min(filter(Path.is_dir, matches), default=None)
+    return f"{pattern} leaves out folders, such as {folder}. To look inside, use **/*." if folder else None
+
+
+def _checked(shards: Shards, is_list: bool) -> Shards:
+    """Whether their names make one whole set."""
+    name = shards.name
     if fault := missing_jobs(shards.paths):
         if not is_list:
             raise UserError(f"{fault} To use these shards as they are, name them in a file, given as list:FILE.")
         shards.warnings.append(fault)
+    keys = sorted({found[1] or found[2] for found in map(_KEY.search, shards.paths) if found})
+    if keys[1:]:
+        shards.warnings.append(
+            f"{name} mixes the datasets of several --json-keys: {', '.join(keys[:10])}. For one key's, give a glob "
+            f"after a weight, as in \"1 'FOLDER/*_{keys[0]}_document.idx'\"."
+        )
     numbered = filter(None, map(_NUMBERED.search, shards.paths))
     for (start, total), count in collections.Counter((f.string[: f.start()], int(f[1])) for f in numbered).items():
         if count < total:
@@ -214,13 +254,20 @@ def _matches(folder: Path, pattern: str, shards: Shards) -> list[str]:
 
     found = search(pattern)
     is_pair = pattern.endswith((".idx", ".bin"))
-    for path in search(f"{pattern[:-4] if is_pair else pattern}.*"):
-        if _UNFINISHED.search(path.name) or (is_pair and path.suffix in (".idx", ".bin")):
+    families = set(map(_family, found))
+    for path in sorted(search(f"{pattern[:-4] if is_pair else pattern}.*")):
+        if pattern.endswith(".idx") and path.suffix == ".bin" and _family(path) not in families:
+            shards.warnings.append(f"{pattern} leaves out {path}, which has no .idx file.")
+        elif _UNFINISHED.search(path.name) or (is_pair and path.suffix in (".idx", ".bin")):
             found.add(path)
-    folders = {path for path in found if path.is_dir()}
-    if folders and "**" not in pattern:
-        shards.warnings.append(f"{pattern} leaves out folders, such as {min(folders)}. To look inside, use **/*.")
-    return sorted(map(str, found - folders), key=os.fsencode)
+    if warning := left_out_folders(pattern, found):
+        shards.warnings.append(warning)
+    return sorted((str(path) for path in found if not path.is_dir()), key=os.fsencode)
+
+
+def _family(path: Path) -> str:
+    """What the names of one set of shards share: all but their numbers, or the ending that `preprocess` gives."""
+    return "_document" if path.stem.endswith("_document") else re.sub(r"\d+", "", path.stem)
 
 
 def _chosen(files: list[str], word: str, shards: Shards) -> list[str]:
@@ -237,18 +284,22 @@ def _chosen(files: list[str], word: str, shards: Shards) -> list[str]:
         # A .bin file without its index is kept, and is named when it fails to open.
         halves = (file[:-4] for file in files if file.endswith((".idx", ".bin")))
         chosen = sorted({f"{prefix}.idx" for prefix in halves}, key=os.fsencode)
-        used = {file[:-4] + ending for file in chosen for ending in (".idx", ".bin", RECORD_ENDING)}
     else:
         candidates = [file for file in files if not file.endswith(RECORD_ENDING)]
         patterns = (
             re.compile(f"(?:{ending})$", re.IGNORECASE) for ending in _ENDINGS[: None if shards.dtype is None else 1]
         )
         chosen = next(filter(None, (list(filter(pattern.search, candidates)) for pattern in patterns)), [])
-        used = set(chosen)
+    _tell_of_others(files, chosen, word, shards)
+    return chosen
+
+
+def _tell_of_others(files: list[str], chosen: list[str], word: str, shards: Shards) -> None:
+    prefixes = (file[:-4] for file in chosen if file.endswith(".idx"))
+    used = {*chosen, *(prefix + ending for prefix in prefixes for ending in (".bin", RECORD_ENDING))}
     if chosen and (others := [file for file in files if file not in used]):
         examples = {RECORD_ENDING if file.endswith(RECORD_ENDING) else Path(file).suffix: file for file in others}
         shards.warnings.append(
             f"{word} has {len(chosen):,} shards like {chosen[0]}, and leaves out {len(others):,} files of other kinds, "
             f"such as {', '.join(list(examples.values())[:10])}."
         )
-    return chosen

@@ -17,6 +17,7 @@ from jaxgpt.data.document_ends import last_tokens, start_tokens_in
 from jaxgpt.data.documents import Document, DocumentReader, format_of
 from jaxgpt.data.indexed import IndexedDataset, as_prefix
 from jaxgpt.data.jobs import job_series, missing_jobs
+from jaxgpt.data.paths import parse_paths
 from jaxgpt.data.preprocess import available_cores, write_datasets
 from jaxgpt.data.record import RECORD_ENDING, Record, record_path
 from jaxgpt.data.samples import check_ids
@@ -47,6 +48,7 @@ class Sources:
         self._opened: dict[str, Dataset] = {}
         self._series: set[str] = set()
         self._warnings: collections.Counter[str] = collections.Counter()
+        self._warn_once = functools.cache(functools.partial(logger.warning, "%s"))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -55,6 +57,10 @@ class Sources:
     @property
     def vocab_size(self) -> int:
         return self._vocab_size or self.tokenizer.vocab_size
+
+    def named_by(self, path: str, key: str) -> tuple[list[str], list[float] | None]:
+        """`parse_paths`, with its warnings."""
+        return parse_paths(path, key, self._warn_once)
 
     def open(self, name: str) -> Dataset:
         if name not in self._opened:
@@ -161,7 +167,7 @@ class Sources:
                 f"{name} holds ids up to {head.max()}, so the tokenizer {self.tokenizer.name} did not make it, and "
                 "the end-of-document settings would act on the wrong token. Set data.tokenizer to the dataset's."
             )
-        if is_stored and not dataset.is_continuous:
+        if is_stored:
             self._check_start(name, dataset, record)
         if is_stored or self._uses_eod:
             self._check_end(name, dataset, record, head, is_stored and not dataset.is_continuous)

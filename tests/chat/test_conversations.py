@@ -90,6 +90,9 @@ def test_blocks_inside_a_macro_are_not_trusted(read):
         (exchange(f"q{END}", "a"), UNMARKED, "spells out a special token"),
         (exchange("q", " "), UNMARKED, "A reply is empty"),
         (GOOD | {"tools": TOOLS}, UNMARKED, "no use of `tools`"),
+        (GOOD | {"documents": [{"text": "d"}]}, "{# documents #}" + UNMARKED, "no use of `documents`"),
+        (GOOD | {"chat_template_kwargs": {"think": False}}, UNMARKED, "no use of a key of"),
+        ({"messages": [user("q"), assistant("a", thinking="a")]}, UNMARKED, "leaves out a message's reasoning"),
         (
             GOOD | {"system": "Be brief"},
             UNMARKED.replace("in messages", "in messages if m.role != 'system'"),
@@ -197,3 +200,24 @@ def test_other_files_are_plain_text_and_conversations_need_the_key(read, tmp_pat
             Sources(DataConfig(), 0).open(str(tmp_path / name))
     with pytest.raises(UserError, match="holds no conversations"):
         read([""])
+
+
+def test_what_the_template_writes_is_not_reported(read, caplog):
+    template = "{{ documents[0].text if documents }}{{ style }}" + UNMARKED.replace(
+        "m.content", "m.thinking ~ m.content"
+    )
+    record = {"messages": [user("q"), assistant("a", reasoning="r")], "documents": [{"text": "d"}]}
+    assert read([record | {"chat_template_kwargs": {"style": "s"}}], template) == ["ds[user]q$;[assistant]{ra$};"]
+    assert not caplog.records
+
+
+def test_a_chosen_key_wins_and_plain_text_beside_it_is_still_read(read, tmp_path):
+    both = GOOD | {"revised": exchange("q", "b")["messages"], "text": "t"}
+    assert read([both], UNMARKED) == ["[user]q$;[assistant]{a$};"]
+    assert read([both], UNMARKED, json_key="revised") == ["[user]q$;[assistant]{b$};"]
+    for other in (GOOD, {"prompt": "q", "completion": "a"}, GOOD | {"revised": "b"}):
+        with pytest.raises(UserError, match=r"chats.jsonl, line 2: It has no list .* data.json_key=revised"):
+            read([both, other], json_key="revised")
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["ab"]}), tmp_path / "plain.parquet")
+    for name in (write(tmp_path / "plain.jsonl", [{"text": "ab"}]), str(tmp_path / "plain.parquet")):
+        assert sources(tmp_path, json_key="revised").open(name)[0].tolist() == [97, 98, 256]

@@ -171,3 +171,19 @@ def test_jobs_that_do_not_fit_together_are_named(preprocess, command):
     for share in ("3/3", "1", "/8"):
         assert "I from 0 to N - 1" in preprocess(*FLAGS, "--job", share, fails=True)
     assert "standard input has none" in preprocess("--input", "-", "--job", "0/2", fails=True)
+
+
+@pytest.mark.parametrize(("prefix", "by_shell"), [("in/out", False), ("./in/", True)])
+def test_outputs_among_the_inputs_are_not_read(preprocess, interrupted, command, prefix, by_shell):
+    def flags(job):
+        words = [*sorted(Path("in").iterdir()), "in/job00000of00002_text_document.idx.0123abcd.partial"]
+        return "--input", *(words if by_shell else ["in/*"]), *FLAGS[2:], "--output-prefix", prefix, "--job", job
+
+    preprocess(*FLAGS)
+    assert interrupted(2, *flags("1/2")) == 130
+    preprocess(*flags("0/2"))
+    preprocess(*flags("1/2"))
+    assert "Resuming" in preprocess.log
+    command("data", "merge", "in/*.idx", "--output-prefix", "merged")
+    assert files_of("merged") == files_of(OUT)
+    assert "own output" in preprocess("--input", "in/*.idx", "--output-prefix", prefix, fails=True)

@@ -237,3 +237,39 @@ def test_a_place_in_a_text_file_gives_its_line():
     dataset = opened("a.txt")
     assert bytes(dataset[400].tolist()).startswith(b"01201\n")
     assert dataset.place(400) == "a.txt, document 401 (from line 1201)"
+
+
+def test_a_blend_from_a_glob_tells_once_of_the_folders_it_leaves_out(caplog):
+    assert len(run_data("web/[aB]*", 8, 8, 8, data__split="6,2,2").train.parts) == 1
+    assert caplog.text.count("leaves out folders, such as web/a.") == 1
+
+
+@pytest.mark.parametrize(("word", "order"), [("m", [".c", "a-b", "a"]), ("m/*.idx", ["a", "a-b"])])
+@pytest.mark.parametrize("stray", ["tokenizer.bin", "a2.bin", "c.bin.0123abcd.partial", "raw/next.jsonl.part"])
+def test_merging_takes_the_first_releases_datasets_whatever_lies_beside_them(command, word, order, stray):
+    documents = {name: np.arange(3) + number for number, name in enumerate([".c", "a", "a-b"])}
+    for name, document in documents.items():
+        write_dataset(f"m/{name}", [document])
+    Path("m", stray).parent.mkdir(exist_ok=True)
+    Path("m", stray).touch()
+    command("data", "merge", word, "--output-prefix=merged")
+    write_dataset("expected", [documents[name] for name in order])
+    assert files_of("merged") == files_of("expected")
+    assert stray in command.log if "/" not in stray else ("folders inside m" in command.log) == (word == "m")
+
+
+def test_a_glob_of_indexes_only_tells_of_an_unrelated_bin_file(caplog):
+    Path("web/tokenizer.bin").touch()
+    assert len(opened("1 web/*.idx").files) == 4
+    assert "leaves out web/tokenizer.bin" in caplog.text
+
+
+@pytest.mark.parametrize("stem", ["a", "job00000of00001"])
+def test_a_folder_with_several_keys_is_told_of(caplog, stem):
+    for name in (f"{stem}_text", "b_text"):
+        counting_dataset(f"keys/{name}_document")
+    run_data("keys")
+    assert "--json-keys" not in caplog.text
+    counting_dataset(f"keys/{stem}_title_document")
+    run_data("keys")
+    assert "several --json-keys: text, title" in caplog.text

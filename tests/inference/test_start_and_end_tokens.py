@@ -3,16 +3,21 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import tokenizers
 
 import jaxgpt
+from jaxgpt.config import DataConfig
+from jaxgpt.data.chat.template import ChatTemplate, for_training
 from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.inference.perplexity import open_tokens
 from jaxgpt.run.models import open_model
 from jaxgpt.run.start import find_start, open_run_data
+from jaxgpt.run.vocabulary import from_model
 from tests.data.support import documents_of, everything, json_lines, write_dataset
 from tests.data.tokenizer_folders import write_words
 from tests.inference.reference import Reference, write_folder
@@ -205,3 +210,26 @@ def test_huge_texts_and_logits_are_refused(base):
         model.generate(["a" * (2**24 + 1)])
     with pytest.raises(UserError, match="fewer rows"):
         model.logits(np.broadcast_to(1, (10**10, 32)))
+
+
+def test_a_flat_file_does_not_say_how_its_documents_begin(base, tmp_path, caplog):
+    np.save(tmp_path / "flat.npy", np.tile([1, 5, 6, 7, 2], 1400))
+    with open_tokens(str(tmp_path / "flat.npy"), load_tokenizer(base)):
+        assert not caplog.records
+
+
+def test_a_start_token_in_an_inherited_chat_template_is_honoured_or_reported(base, tmp_path, caplog):
+    def prompt(template, had_start, prepend_bos):
+        tokenizer = load_tokenizer(base).starting_with([1] * had_start)
+        for_training(DataConfig(chat=True, chat_template=template), tokenizer)[0].save(tmp_path / "saved")
+        model = mock.Mock(tokenizer_source="byte", tokenizer_for_training=lambda: load_tokenizer(tmp_path / "saved"))
+        config = small_config(data__chat=True, data__prepend_bos=prepend_bos, model__vocab_size=0)
+        return ChatTemplate(from_model(config, model, "run")[1], "").prompt([{"role": "user", "content": "a"}], {})
+
+    without = prompt("builtin:plain", False, None)
+    assert prompt("builtin:plain", True, False) == without
+    assert prompt("builtin:plain", True, None) == prompt("builtin:plain", False, True) == [1, *without]
+    assert "Despite" not in caplog.text
+    (tmp_path / "own.jinja").write_text("<s>{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
+    assert prompt(str(tmp_path / "own.jinja"), True, False)[0] == 1
+    assert "Despite data.prepend_bos=false" in caplog.text

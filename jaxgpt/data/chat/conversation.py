@@ -8,7 +8,9 @@ from jaxgpt.errors import UserError
 
 FIELDS = ("messages", "prompt", "completion", "system", "tools", "documents", "chat_template_kwargs", "conversations")
 """Those of a record that are read."""
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+TEXT_KEY = "text"
+"""The default of `data.json_key`, which then names no messages. Plain data beside conversations is under it."""
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _EXAMPLE = '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
 
 Message = dict[str, Any]
@@ -32,10 +34,17 @@ class Conversation:
 
 
 def from_record(record: dict[str, Any], messages_key: str) -> Conversation:
-    """From a line of JSON or a row of Parquet. Its messages may be under `messages_key` too."""
+    """From a line of JSON or a row of Parquet. A `messages_key` that was chosen is the only place for messages."""
     given = {key: value for key, value in record.items() if value is not None}
     prompt: list[Message] = []
-    if "messages" in given or isinstance(given.get(messages_key), list):
+    if messages_key != TEXT_KEY:
+        if not isinstance(given.get(messages_key), list):
+            raise UserError(
+                f"It has no list of messages under data.json_key={messages_key}. Its fields are {list(given)[:10]}. "
+                f"With data.chat, that key names the messages of every conversation, and plain text is `{TEXT_KEY}`."
+            )
+        messages = read_messages(given[messages_key])
+    elif "messages" in given or isinstance(given.get(messages_key), list):
         messages = read_messages(given["messages"] if "messages" in given else given[messages_key])
     elif "prompt" in given and "completion" in given:
         prompt = _side(given["prompt"], "user")
@@ -89,7 +98,7 @@ def _message(given: Any, number: int) -> Message:
         raise UserError(f"Message {number} must be an object with a `role` and a `content`, not {given!r:.60}.")
     # As in transformers, a null is an absent field, and reasoning goes by each name that templates read.
     message = {key: value for key, value in given.items() if value is not None}
-    if reasoning := [message[key] for key in _REASONING_FIELDS if key in message]:
+    if reasoning := [message[key] for key in REASONING_FIELDS if key in message]:
         message = {"thinking": reasoning[0]} | message | {"reasoning_content": reasoning[0]}
     if isinstance(content := message.get("content"), list):
         # Most templates know only strings, and some would write nothing for a list.

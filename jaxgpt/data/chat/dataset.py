@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxgpt.data.chat import replies
-from jaxgpt.data.chat.conversation import FIELDS, from_record, without_nulls
+from jaxgpt.data.chat.conversation import FIELDS, TEXT_KEY, from_record, without_nulls
 from jaxgpt.data.chat.template import ChatTemplate, any_of
 from jaxgpt.data.documents import DocumentReader, format_of
 from jaxgpt.data.indexed import IndexedDataset, IndexedWriter
@@ -44,7 +44,7 @@ class ChatDataset(IndexedDataset):
 
 def records(file: str, messages_key: str, on_bytes: Callable[[int], object]) -> Generator[tuple[int, dict], None, None]:
     """With their lines' or rows' numbers."""
-    reader = DocumentReader(list(dict.fromkeys([*FIELDS, messages_key])), on_bytes=on_bytes, advice="")
+    reader = DocumentReader(list(dict.fromkeys([*FIELDS, TEXT_KEY, messages_key])), on_bytes=on_bytes, advice="")
     return ((line, without_nulls(record) if _is_parquet(file) else record) for line, record in reader.records(file))
 
 

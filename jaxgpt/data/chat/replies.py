@@ -3,12 +3,12 @@
 import bisect
 import contextlib
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 
-from jaxgpt.data.chat.conversation import Conversation
+from jaxgpt.data.chat.conversation import REASONING_FIELDS, Conversation, Message
 from jaxgpt.data.chat.sandbox import Span
 from jaxgpt.data.chat.template import PLACEHOLDER, ChatTemplate
 from jaxgpt.data.marks import STARTS, UNSCORED
@@ -23,7 +23,9 @@ UNENDED = (
     "stop there. Move the token into the block"
 )
 LEFT_OUT = "The chat template leaves out the text of a message"
-NO_TOOLS = "The chat template makes no use of `tools`, so the model won't see them"
+NO_REASONING = "The chat template leaves out a message's reasoning, so the model won't see it"
+UNUSED = "The chat template makes no use of `{}`, so the model won't see them"
+UNUSED_KWARGS = "The chat template makes no use of a key of `chat_template_kwargs`"
 EMPTY = "A reply is empty, which teaches the model to say nothing"
 
 
@@ -110,14 +112,31 @@ def _by_substitution(template: ChatTemplate, conversation: Conversation, number:
 def _omissions(template: ChatTemplate, conversation: Conversation, text: str) -> set[str]:
     """Warnings of what the model won't see."""
     messages, variables, warnings = conversation.messages, conversation.variables, set()
-    if variables.get("tools") and "tools" not in template.chosen_for(variables).source:
-        warnings.add(NO_TOOLS)
+
+    def probe(changed: list[Message], given: dict[str, Any] = variables) -> str | None:
+        with contextlib.suppress(UserError):
+            return template.render(changed, given)[0]
+        return None
+
+    source = template.chosen_for(variables).source
+    for key, value in variables.items():
+        if key not in ("tools", "documents"):
+            warnings |= set() if key in source else {UNUSED_KWARGS}
+        elif value and (key not in source or probe(messages, variables | {key: None}) == text):
+            warnings.add(UNUSED.format(key))
+    if reasoned := {number for number, message in enumerate(messages) if message.get("reasoning_content")}:
+        marked = dict.fromkeys(REASONING_FIELDS, PLACEHOLDER)
+        written = probe(
+            [message | marked if number in reasoned else message for number, message in enumerate(messages)]
+        )
+        if written and written.count(PLACEHOLDER) < len(reasoned):
+            warnings.add(NO_REASONING)
     for number, message in enumerate(messages):
         content = message.get("content", "").strip()
         if content not in text:  # it may only have been escaped or edited
-            probe = [*messages[:number], message | {"content": PLACEHOLDER}, *messages[number + 1 :]]
-            with contextlib.suppress(UserError):
-                warnings |= set() if PLACEHOLDER in template.render(probe, variables)[0] else {LEFT_OUT}
+            written = probe([*messages[:number], message | {"content": PLACEHOLDER}, *messages[number + 1 :]])
+            if written and PLACEHOLDER not in written:
+                warnings.add(LEFT_OUT)
         if message["role"] == "assistant" and not content and not message.get("tool_calls"):
             warnings.add(EMPTY)
     return warnings
