@@ -23,7 +23,9 @@ class DataConfig:
         None, "Validation data, used whole, in place of `split`'s share. Each dataset gets a loss of its own."
     )
     test_path: str | None = setting(None, "Test data, used whole, in place of `split`'s share.")
-    json_key: str = setting("text", "The field that holds the text, when a path is a JSON Lines or Parquet file.")
+    json_key: str = setting(
+        "text", "The field of JSON Lines or Parquet that holds the text, or with `chat` the messages."
+    )
     chat: bool = setting(
         False, "JSON Lines and Parquet files hold conversations, and the loss falls on the replies.", resume="noted"
     )

@@ -22,7 +22,7 @@ from jaxgpt.data.order import (
     resume_order,
     with_found,
 )
-from jaxgpt.data.paths import parse_paths, parse_split
+from jaxgpt.data.paths import parse_split
 from jaxgpt.data.sample_index import DatasetSplit, window_count
 from jaxgpt.data.samples import Samples
 from jaxgpt.data.tokenizer import Tokenizer
@@ -219,7 +219,7 @@ def _select(data: DataConfig, sources: ChatSources, split: str) -> _Selection:
                 "There is no data to train on. Set data.path to a dataset's prefix, a file, or builtin:mock."
             )
         return [], None
-    names, weights = parse_paths(path, key)
+    names, weights = sources.named_by(path, key)
     check_datasets(len(names), key)
     parts = _parts(names, sources, split, None if own_path else data.split)
     return parts, None if own_path and len(names) == 1 else weights

@@ -79,6 +79,11 @@ def _with_template(data: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
             "This model's documents begin with %s, and its conversations won't: the chat template of %s leaves it out.",
             *(tokenizer.spell(start), template.name),
         )
+    elif data.prepend_bos is False and (bos := tokenizer.bos_tokens) and tuple(prompt[: len(bos)]) == bos:
+        logger.warning(
+            "Despite data.prepend_bos=false, conversations begin with %s: the chat template of %s writes it.",
+            *(tokenizer.spell(bos), template.name),
+        )
     return tokenizer
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxgpt.config import DataConfig
+from jaxgpt.data.chat.conversation import TEXT_KEY
 from jaxgpt.data.chat.dataset import ChatDataset, records, write_conversations
 from jaxgpt.data.chat.packing import PackedDataset, write_rows
 from jaxgpt.data.chat.template import ChatTemplate, for_training
@@ -33,7 +34,8 @@ class ChatSources(Sources):
     """Without `data.chat`, it is `Sources`."""
 
     def __init__(self, data: DataConfig, vocab_size: int, seq_length: int) -> None:
-        super().__init__(data, vocab_size)
+        super().__init__(dataclasses.replace(data, json_key=TEXT_KEY) if data.chat else data, vocab_size)
+        self._messages_key = data.json_key
         self._seq_length = seq_length
         self._conversations: dict[str, ChatDataset | None] = {}
 
@@ -84,7 +86,7 @@ class ChatSources(Sources):
         return for_training(self._data, tokenizer)
 
     def _open_conversations(self, name: str) -> ChatDataset | None:
-        shards, path, key = find_shards(name) if names_shards(name) else None, expand_home(name), self._data.json_key
+        shards, path, key = find_shards(name) if names_shards(name) else None, expand_home(name), self._messages_key
         files = shards.paths if shards else [str(path)] * path.is_file()
         if not files or any(format_of(file) == "text" for file in files) or not _holds_conversations(files, key):
             self._warn("%s is not read as conversations, so the loss falls on all of its tokens.", name)
@@ -98,7 +100,7 @@ class ChatSources(Sources):
             with show_tokenizing(files) as on_bytes:
                 write_conversations(folder, files, key, tokenizer, template, on_bytes)
 
-        rules = [tokenizer.settings["chat_template"], tokenizer.named_tokens(), self._data.chat_date]
+        rules = [tokenizer.settings["chat_template"], tokenizer.named_tokens(), self._data.chat_date, key]
         definition = hashlib.sha256(tokenizer.backend.to_str().encode()).hexdigest()
         content = list(map(self._key_of, files))
         load = functools.partial(ChatDataset, name=name, files=files)
@@ -128,5 +130,6 @@ def _holds_conversations(files: list[str], key: str) -> bool:
     for file in files:
         with contextlib.closing(records(file, key, lambda _: None)) as found:
             for _, record in found:
-                return names_conversation(record) or not isinstance(record.get(key), str | bytes)
+                is_chosen = key != TEXT_KEY and key in record
+                return is_chosen or names_conversation(record) or not isinstance(record.get(TEXT_KEY), str | bytes)
     raise UserError(f"{files[0]} is empty: it holds no conversations. Check the file.")

@@ -152,22 +152,28 @@ def for_training(data: DataConfig, tokenizer: Tokenizer) -> tuple[Tokenizer, Cha
     """The template that the config asks for, and the tokenizer as it carries that and its end token."""
     if tokenizer.kind == "null":
         raise UserError("data.chat needs a tokenizer that reads text, and the null one reads ids. Set data.tokenizer.")
-    if data.chat_template:
+    # An earlier run's plain template is made again, so that it follows this run's start token.
+    is_plain = tokenizer.settings.get("chat_template") in (_PLAIN_TEMPLATE, _plain(tokenizer, tokenizer.bos_tokens))
+    if name := data.chat_template or PLAIN * is_plain:
         tokenizer = copy.copy(tokenizer)
         # transformers parses replies by the second, which belongs to the template that is replaced.
         kept = {key: value for key, value in tokenizer.settings.items() if key != "response_template"}
-        with naming(f"data.chat_template={data.chat_template}"):
-            tokenizer.settings = kept | {"chat_template": _read(data.chat_template, tokenizer)}
+        with naming(f"data.chat_template={name}"):
+            tokenizer.settings = kept | {"chat_template": _read(name, tokenizer)}
     template = ChatTemplate(
         tokenizer, data.chat_template or tokenizer.name, datetime.datetime.fromisoformat(data.chat_date)
     )
     return tokenizer.stopping_at(list(dict.fromkeys([*tokenizer.stop_tokens, *template.end_tokens]))), template
 
 
+def _plain(tokenizer: Tokenizer, start_tokens: tuple[int, ...]) -> str:
+    start = "".join(str(tokenizer.backend.id_to_token(token)) for token in start_tokens)
+    return f"{{{{ {json.dumps(start, ensure_ascii=False)} }}}}\n" * bool(start) + _PLAIN_TEMPLATE
+
+
 def _read(name: str, tokenizer: Tokenizer) -> Any:
     if name == PLAIN:
-        start = "".join(str(tokenizer.backend.id_to_token(token)) for token in tokenizer.start_tokens)
-        return f"{{{{ {json.dumps(start, ensure_ascii=False)} }}}}\n" * bool(start) + _PLAIN_TEMPLATE
+        return _plain(tokenizer, tokenizer.start_tokens)
     if name.startswith("builtin:"):
         raise UserError(f"The only built-in template is {PLAIN}.")
     path = expand_home(name)
