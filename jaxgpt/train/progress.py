@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxgpt.config import Config
 from jaxgpt.config.limits import MOST_SAMPLES
-from jaxgpt.data.run_data import epoch_samples
 from jaxgpt.data.samples import Samples
+from jaxgpt.data.splits import epoch_samples
 from jaxgpt.errors import UserError
 from jaxgpt.optim.batch_sizes import BatchSizes
 

@@ -8,8 +8,8 @@ import pytest
 from jaxgpt.data.chat import dataset as chat_dataset
 from jaxgpt.data.chat import packing
 from jaxgpt.data.marks import STARTS, UNSCORED
-from jaxgpt.data.run_data import epoch_samples
 from jaxgpt.data.sample_index import DatasetSplit
+from jaxgpt.data.splits import epoch_samples
 from jaxgpt.errors import UserError
 from tests.chat.support import UNMARKED, conversations_in, exchange, packed, random_records, shown, sources, write
 from tests.data.support import everything, run_data

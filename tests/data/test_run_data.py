@@ -12,7 +12,7 @@ import pytest
 from jaxgpt.data.cache import Cache
 from jaxgpt.data.loader import load_batches
 from jaxgpt.data.paths import parse_paths
-from jaxgpt.data.run_data import epoch_samples
+from jaxgpt.data.splits import epoch_samples
 from jaxgpt.errors import UserError
 from jaxgpt.util import progress
 from tests.data.support import TEXTS, counting_dataset, documents_of, everything, json_lines, run_data, write_dataset
