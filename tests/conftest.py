@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 import random
@@ -19,6 +20,8 @@ XLA_FLAGS = [
 ]
 if version("jaxlib").startswith("0.10."):
     XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+
+gc.set_threshold(100_000, 20, 100)  # tracing makes so many objects that collecting them took a twelfth of the time
 
 # Set before JAX loads, and inherited by the processes that tests start.
 os.environ["JAX_PLATFORMS"] = "cpu"

@@ -10,11 +10,11 @@ from jaxgpt.checkpoint.format import SavedCheckpoint
 from jaxgpt.checkpoint.stored_arrays import open_stored
 from jaxgpt.cluster import processes
 from jaxgpt.config import Config
-from jaxgpt.config.schema import flatten
 from jaxgpt.errors import UserError
 from jaxgpt.optim.batch_sizes import BatchSizes
 from jaxgpt.optim.schedule import Schedule, make_schedule
 from jaxgpt.run import resume
+from jaxgpt.run.history import guessed_batches
 from jaxgpt.run.start import Start
 from jaxgpt.train.progress import RemainingSteps
 from jaxgpt.train.state import CLOCK_BASE
@@ -67,9 +67,7 @@ class Clock:
     def up_to(cls, saved: SavedCheckpoint) -> "Clock":
         if content := saved.description.get("clock"):
             return cls(**content | {"batches": BatchSizes.from_json(content["batches"])})
-        # Version 0.1.0 kept only the latest settings.
-        train = Config.build(flatten({"train": saved.description["config"]["train"]})).train
-        return cls(0, BatchSizes.of(train, saved.settings["model.seq_length"]))
+        return cls(0, guessed_batches(saved))
 
     def to_json(self) -> dict[str, Any]:
         stored = {name: value for name, value in vars(self).items() if name != "ratio"}

@@ -47,9 +47,8 @@ class History:
     def _up_to(cls, saved: SavedCheckpoint) -> "History":
         if content := saved.description.get("history"):
             return cls(**content | {"batches": BatchSizes.from_json(content["batches"])})
-        # Version 0.1.0 kept only the latest settings. They tell the past if they lead to where it stands.
-        train, at = Config.build(flatten({"train": saved.description["config"]["train"]})).train, progress_of(saved)
-        guess = cls(0, 0, BatchSizes.of(train, saved.model.seq_length), skip_ranges(train.skip_samples), [])
+        at, skips = progress_of(saved), skip_ranges(saved.settings["train.skip_samples"])
+        guess = cls(0, 0, guessed_batches(saved), skips, [])  # it holds if it leads to where the run stands
         if guess.batches.samples_in(at.step) == at.trained_samples and guess.end_of(at.step) == at.consumed_samples:
             return guess
         return cls(at.step, at.consumed_samples, guess.batches, [], [])
@@ -86,6 +85,12 @@ def _changes(config: Config, saved: SavedCheckpoint) -> dict[str, list[Any]]:
     was = {key: saved.settings.get(key, SETTINGS[key].default) for key in keys}
     refits = {"checkpoint.scheduler": ["check", "config"]} if config.checkpoint.scheduler == "config" else {}
     return {key: [old, config[key]] for key, old in was.items() if config[key] != old} | refits
+
+
+def guessed_batches(saved: SavedCheckpoint) -> BatchSizes:
+    """Version 0.1.0 kept only the latest settings."""
+    train = Config.build(flatten({"train": saved.description["config"]["train"]})).train
+    return BatchSizes.of(train, saved.settings["model.seq_length"])
 
 
 def progress_of(saved: SavedCheckpoint) -> Progress:
