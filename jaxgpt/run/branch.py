@@ -142,7 +142,7 @@ def branch_over(saved: SavedCheckpoint, settings: Flags, flags: Flags) -> Config
         allowed |= _lengths(saved, was.warmup_samples, was.decay_samples, was.wsd_decay_samples)
         allowed |= {"checkpoint.scheduler": "config"}
     base = settings_of(saved)
-    base = base.override({"train.skip_samples": skips_ahead(base, saved)})
+    base = base.override({"train.skip_samples": _skips_ahead(base, saved)})
     return branch_config(base, saved, merge(merge(settings, allowed), flags))
 
 
@@ -152,7 +152,7 @@ def _lengths(saved: SavedCheckpoint, warmup: float, decay: int, wsd_decay: int |
     return {f"optimizer.{name}_samples": round(count / scale) for name, count in counts.items() if count is not None}
 
 
-def skips_ahead(config: Config, saved: SavedCheckpoint) -> str:
+def _skips_ahead(config: Config, saved: SavedCheckpoint) -> str:
     consumed = progress_of(saved).consumed_samples
     return ",".join(f"{first}-{end}" for first, end in skip_ranges(config.train.skip_samples) if end > consumed)
 

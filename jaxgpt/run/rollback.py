@@ -8,10 +8,10 @@ from jaxgpt.checkpoint.format import SavedCheckpoint, checkpoint_folders
 from jaxgpt.config import Config
 from jaxgpt.data.order import phases_of
 from jaxgpt.errors import UserError
-from jaxgpt.run.branch import Flags, branch_over, skips_ahead
+from jaxgpt.run.branch import Flags, branch_over
 from jaxgpt.run.history import History, progress_of
 from jaxgpt.run.resume import LENGTH_KEYS, ORDER_KEYS
-from jaxgpt.run.settings import config_for, settings_of, with_skips
+from jaxgpt.run.settings import config_for, with_skips
 from jaxgpt.train.progress import RemainingSteps
 
 logger = logging.getLogger(__name__)
@@ -35,8 +35,7 @@ def roll_back(parent: Path, first: int, last: int, flags: Flags) -> Config:
     settings |= {"data.allow_new_order": True, "checkpoint.allow_new_rope": True} if settings else {}
     if settings.get("checkpoint.scheduler") != "config":  # which would fit the schedule to the length
         settings |= {key: latest[key] for key in LENGTH_KEYS}
-    skips = [skips_ahead(settings_of(back), back), skips_ahead(latest, back)]
-    skips += [f"{low}-{high}" for low, high in (*history.skips, span) if high > progress_of(back).consumed_samples]
+    skips = [f"{low}-{high}" for low, high in (*history.skips, span) if high > progress_of(back).consumed_samples]
     ranges = with_skips(*skips, flags.get("train.skip_samples"))
     config = branch_over(back, settings, {**flags, "train.skip_samples": ranges})
     logger.info("Rolling back to step %d, without samples %d-%d.", back.step, *span)
