@@ -62,7 +62,7 @@ def _print_config(given: Mapping[Flag, Any], repeats: list[str], named_devices: 
     if job.missing:
         logger.warning("Training also needs %s.", "; ".join(job.missing))
     parse_split(config.data.split)
-    if config.train.iters or config.train.samples:  # epochs would need the data
+    if config.planned_samples is not None:  # epochs would need the data
         RemainingSteps(config)
     if parallel.strategy not in (None, "auto"):
         read_json_object(parallel.strategy)

@@ -35,9 +35,11 @@ SETTINGS: dict[str, Setting] = {
 }
 """Every key. Registering an extension adds its options, as a group of its name."""
 
+LENGTH_KEYS = ("train.iters", "train.samples", "train.tokens", "train.epochs")
+
 # Ways to say one thing. Stating one replaces another that came from the preset; stating two is an error.
 ALTERNATIVES = (
-    ("train.iters", "train.samples", "train.tokens", "train.epochs"),
+    LENGTH_KEYS,
     ("train.rampup_batch_size", "train.batch_size_schedule"),
     ("optimizer.warmup_iters", "optimizer.warmup_samples", "optimizer.warmup_tokens", "optimizer.warmup_fraction"),
     ("optimizer.decay_iters", "optimizer.decay_samples", "optimizer.decay_tokens"),
@@ -187,6 +189,14 @@ class Config:
     def __getitem__(self, key: str) -> Any:
         group, name = key.split(".")
         return getattr(getattr(self, group), name) if group in GROUPS else self.stated.get(key, SETTINGS[key].default)
+
+    @property
+    def planned_samples(self) -> int | None:
+        """The run's length at the full batch. None for a length in epochs, which would need the data."""
+        train = self.train
+        if train.tokens is not None:
+            return train.tokens // self.model.seq_length
+        return train.samples or (train.iters and train.iters * train.global_batch_size)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         keys = [key for key in SETTINGS if group_of(key) in GROUPS] + [key for key, _ in self.options]

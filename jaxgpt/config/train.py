@@ -31,7 +31,7 @@ class TrainConfig:
     )
     batch_size_schedule: str | None = setting(
         None,
-        'The batch from each count of tokens on, as in "0:384 200B:768". None is above the global batch.',
+        'The batch from each count of tokens on, as in "0:384 200B:768". The largest is `global_batch_size`.',
         resume="noted",
     )
     precision: str = setting(

@@ -39,8 +39,7 @@ def _describe(plan: Estimate, cost_model: CostModel, time_factor: float) -> dict
     samples_per_second = strategy.global_batch_size / seconds
     peak = peak_flops(cost_model.hardware.device, train.precision)
     flops = samples_per_second * model.seq_length * flops_per_token(model)
-    # The run is as many samples whichever batch the plan has. Epochs would need the data.
-    samples = train.samples or (train.iters and train.iters * train.global_batch_size)
+    samples = cost_model.config.planned_samples  # as many whichever batch the plan has
     return {
         "description": str(strategy),
         "predicted_step_seconds": seconds,

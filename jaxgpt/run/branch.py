@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxgpt.checkpoint.format import SavedCheckpoint
 from jaxgpt.config import SETTINGS, Config
-from jaxgpt.config.schema import merge, parse_values
+from jaxgpt.config.schema import LENGTH_KEYS, merge, parse_values
 from jaxgpt.errors import UserError
 from jaxgpt.optim.batch_sizes import BatchSizes
 from jaxgpt.optim.schedule import Schedule
 from jaxgpt.run import resume
 from jaxgpt.run.clock import Clock, clock_of
 from jaxgpt.run.history import progress_of
-from jaxgpt.run.resume import LENGTH_KEYS, ORDER_KEYS
+from jaxgpt.run.resume import ORDER_KEYS
 from jaxgpt.run.settings import branch_config, settings_of
 from jaxgpt.run.strategy import with_files_batch
 from jaxgpt.train.progress import RemainingSteps, skip_ranges

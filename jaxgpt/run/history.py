@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxgpt.checkpoint.format import SavedCheckpoint
 from jaxgpt.config import SETTINGS, Config
-from jaxgpt.config.schema import flatten
+from jaxgpt.config.schema import LENGTH_KEYS, flatten
 from jaxgpt.data.order import Phase, phases_of
 from jaxgpt.errors import UserError
 from jaxgpt.optim.batch_sizes import BatchSizes
 from jaxgpt.run import resume
-from jaxgpt.run.resume import LENGTH_KEYS, ORDER_KEYS
+from jaxgpt.run.resume import ORDER_KEYS
 from jaxgpt.train.progress import Progress, RemainingSteps, over_skips, skip_ranges
 
 

@@ -22,7 +22,6 @@ ORDER_KEYS = {
     "train.seed",
     "model.seq_length",
 }
-LENGTH_KEYS = ("train.iters", "train.samples", "train.tokens", "train.epochs")
 DROPOUT = ("model.hidden_dropout", "model.attention_dropout")
 ROPE_CONTEXT = ("model.max_position_embeddings", *(f"model.{name}" for name in ROTARY_STRETCH))
 

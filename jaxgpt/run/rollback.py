@@ -6,11 +6,12 @@ from typing import Any
 
 from jaxgpt.checkpoint.format import SavedCheckpoint, checkpoint_folders
 from jaxgpt.config import Config
+from jaxgpt.config.schema import LENGTH_KEYS
 from jaxgpt.data.order import phases_of
 from jaxgpt.errors import UserError
 from jaxgpt.run.branch import Flags, branch_over
 from jaxgpt.run.history import History, progress_of
-from jaxgpt.run.resume import LENGTH_KEYS, ORDER_KEYS
+from jaxgpt.run.resume import ORDER_KEYS
 from jaxgpt.run.settings import config_for, with_skips
 from jaxgpt.train.progress import RemainingSteps
 

@@ -59,7 +59,7 @@ class Trainer:
                 "end-of-document token. Turn them off, or use another data.tokenizer."
             )
         self.config, self.strategy = config, strategy
-        planned_samples = config.train.samples or (config.train.iters or 1) * batch_size
+        planned_samples = config.planned_samples or batch_size
         self.schedule = schedule or make_schedule(
             config.optimizer, BatchSizes(batch_size), planned_samples, config.model.seq_length
         )

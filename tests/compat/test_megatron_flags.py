@@ -693,3 +693,10 @@ def test_the_script_is_the_command_and_its_help_needs_no_jax():
 def test_the_reference_page_is_current():
     written = (ROOT / "docs" / "megatron-flags.md").read_text()
     assert written == page(), "Run: python -m jaxgpt.compat.megatron.reference > docs/megatron-flags.md"
+
+
+def test_a_length_in_tokens_serves_for_train_iters_and_is_checked(command):
+    words = ["megatron", *SIZES.split(), "--global-batch-size=8", "--lr=1e-3", "--mock-data", "--print-config"]
+    words += ["--tokenizer-type=NullTokenizer", "--vocab-size=99"]
+    command(*words, "--config.train.tokens=128")
+    assert "don't fill its first batch" in command(*words, "--config.train.tokens=127", fails=True)

@@ -67,6 +67,11 @@ def test_the_trainer_reads_the_plan_that_was_printed(plan, tmp_path, file_format
     assert found["days"] == pytest.approx(config.train.iters * seconds / 86400)
 
 
+def test_a_length_in_tokens_gives_days(plan):
+    found = plan(f"--config.train.tokens={1000 * 32 * 1024}")
+    assert found["days"] == pytest.approx(1000 * found["predicted_step_seconds"] / 86400)
+
+
 @pytest.mark.parametrize(
     ("flags", "tensors", "zeros", "pipelines"),
     [

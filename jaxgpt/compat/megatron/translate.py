@@ -23,7 +23,7 @@ from jaxgpt.compat.megatron.draft import Draft
 from jaxgpt.compat.megatron.flag import Flag
 from jaxgpt.compat.megatron.table import FLAGS
 from jaxgpt.config import SETTINGS, Config
-from jaxgpt.config.schema import merge
+from jaxgpt.config.schema import LENGTH_KEYS, merge
 from jaxgpt.errors import UserError
 
 _EVAL_FLAGS = {
@@ -207,7 +207,7 @@ def _missing(draft: Draft) -> list[str]:
     batch = "--micro-batch-size or " * (draft["parallel.strategy"] is None) + "--global-batch-size"
     needs = {
         batch: ("parallel.strategy" if draft.strategy_file else "train.global_batch_size",),
-        "--train-iters or --train-samples": ("train.iters", "train.samples", "train.epochs"),
+        "--train-iters or --train-samples": LENGTH_KEYS,
         "--lr": ("optimizer.lr",),
         "--data-path or --mock-data": ("data.path", "data.train_path"),
     }
