@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import hashlib
 import json
 import logging
 import os
@@ -18,7 +17,7 @@ import numpy as np
 from jaxgpt.cluster.shared_files import exists_now
 from jaxgpt.data.mapped import map_bytes
 from jaxgpt.errors import UserError, out_of_space
-from jaxgpt.util.checksum import size_and_crc
+from jaxgpt.util.checksum import json_digest, size_and_crc
 from jaxgpt.util.paths import local_path, remove, user_cache
 from jaxgpt.util.progress import keep_alive
 
@@ -71,7 +70,7 @@ class Cache:
         return None
 
     def _path(self, kind: str, key: Any) -> Path:
-        return self.folder / f"{kind}-{hashlib.sha256(json.dumps([CACHE_FORMAT, key]).encode()).hexdigest()[:32]}"
+        return self.folder / f"{kind}-{json_digest([CACHE_FORMAT, key])}"
 
     def _build(self, entry: Path, build: Callable[[Path], object]) -> None:
         with self._turn(entry):

@@ -64,6 +64,11 @@ def phases_of(order: Phase) -> list[Phase]:
     return [*order.get("earlier", []), order]
 
 
+def with_ends(phases: list[Phase], last_end: int) -> Iterator[tuple[Phase, int]]:
+    """Each ends where the next begins."""
+    return zip(phases, [*(later["first_sample"] for later in phases[1:]), last_end], strict=False)
+
+
 def shares_of(phase: Phase) -> np.ndarray:
     """With no weights, a blend goes by size: one epoch of each."""
     if len(phase["datasets"]) == 1:
@@ -138,7 +143,7 @@ def resume_order(wanted: Phase, pinned: Phase, consumed: int, allow_new: bool) -
 
 def _places_reached(phases: list[Phase], consumed: int) -> dict[tuple[Any, ...], Place]:
     places: dict[tuple[Any, ...], Place] = {}
-    for phase, end in zip(phases, [*(later["first_sample"] for later in phases[1:]), consumed], strict=False):
+    for phase, end in with_ends(phases, consumed):
         if has_counts(phase):
             for key, place, count in zip(_keys(phase), places_of(phase), counts_at(phase, end).tolist(), strict=True):
                 places |= {key: place.after(count)} if place.taken + count else {}

@@ -3,9 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-import hashlib
 import itertools
-import json
 import os
 import re
 import uuid
@@ -24,6 +22,7 @@ from jaxgpt.data.journal import Journal, Position
 from jaxgpt.data.record import Record, write_record
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.util.checksum import json_digest
 from jaxgpt.util.progress import show_tokenizing
 from jaxgpt.version import __version__
 
@@ -88,9 +87,9 @@ def write_files(
     settings += [reader.keys, reader.skip_bad_lines, file_format]
     if job:  # jobs may have their own copies of the files
         inputs = [(Path(file).name, Path(file).stat().st_size) for file in files]
-        record = dataclasses.replace(record, jobs_fingerprint=_digest([settings, inputs]))
+        record = dataclasses.replace(record, jobs_fingerprint=json_digest([settings, inputs]))
     stamps = [uuid.uuid4().hex if is_pipe(share.file) else file_stamp(share.file) for share in shares]
-    key = _digest([__version__, settings, record.jobs_fingerprint, stamps])
+    key = json_digest([__version__, settings, record.jobs_fingerprint, stamps])
     with Journal(prefixes, token_dtype(tokenizer.vocab_size), key) as journal:
         start, is_resumable = journal.position, not any(is_pipe(share.file) for share in shares)
 
@@ -110,10 +109,6 @@ def write_files(
         if not job:  # a job's share may be empty, and its output shows that it has run
             _check_not_empty(journal.writers, source)
         return _commit(journal.writers, record)
-
-
-def _digest(values: object) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 
 def _record(tokenizer: Tokenizer, append_eod: bool, start_tokens: tuple[int, ...]) -> Record:

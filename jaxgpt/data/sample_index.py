@@ -130,9 +130,7 @@ class Shuffle:
             if not part.dataset.is_continuous:
                 for_documents.shuffle(documents[first * count : last * count])
             keep_alive()
-        if (
-            part.dataset.is_packed
-        ):  # a sample ends with the next row's first token, so the last row needs one to follow it
+        if part.dataset.is_packed:  # a sample ends with the next row's first token, so the last row needs one too
             documents = np.append(documents, documents[0])
         windows = np.arange(self.samples, dtype=index_dtype(self.samples))
         for low, high in itertools.pairwise(itertools.chain([0], map(self.windows_in, self.stops))):

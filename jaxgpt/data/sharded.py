@@ -15,7 +15,7 @@ from jaxgpt.data.indexed import IndexedDataset
 from jaxgpt.data.jobs import job_series
 from jaxgpt.data.mapped import map_bytes, release_pages
 from jaxgpt.data.merge import check_joinable
-from jaxgpt.data.record import RECORD_ENDING, Record, merged_record, read_record
+from jaxgpt.data.record import RECORD_ENDING, Record, merged_record, read_record, record_path
 from jaxgpt.data.shard_files import Shards, find_shards, names_shards
 from jaxgpt.data.token_files import JoinedFiles, TokenFile
 from jaxgpt.errors import UserError
@@ -87,6 +87,11 @@ def record_of(dataset: Dataset) -> Record | None:
     if isinstance(dataset, IndexedDataset):
         return read_record(dataset)
     return dataset.record if isinstance(dataset, ShardedDataset) else None
+
+
+def record_files(dataset: Dataset) -> str:
+    """Where `record_of` reads, for messages."""
+    return str(record_path(dataset)) if isinstance(dataset, IndexedDataset) else f"its *{RECORD_ENDING} files"
 
 
 def _join_indexes(prefixes: Sequence[str], folder: Path) -> None:

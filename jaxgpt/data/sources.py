@@ -19,10 +19,10 @@ from jaxgpt.data.indexed import IndexedDataset, as_prefix
 from jaxgpt.data.jobs import job_series, missing_jobs
 from jaxgpt.data.paths import parse_paths
 from jaxgpt.data.preprocess import available_cores, write_datasets
-from jaxgpt.data.record import RECORD_ENDING, Record, record_path
+from jaxgpt.data.record import Record
 from jaxgpt.data.samples import check_ids
 from jaxgpt.data.shard_files import find_shards, looks_like_list, names_shards
-from jaxgpt.data.sharded import open_shards, record_of
+from jaxgpt.data.sharded import open_shards, record_files, record_of
 from jaxgpt.data.tokenized import OnBytes, TokenizedFile, TokenizedShards, cut_text, read_shards
 from jaxgpt.data.tokenizer import Tokenizer, configured_tokenizer
 from jaxgpt.errors import UserError
@@ -185,11 +185,11 @@ class Sources:
         # The null tokenizer says nothing of what ids mean.
         is_null = "null" in (record.tokenizer_kind, tokenizer.kind)
         if not (record.vocab_size <= tokenizer.vocab_size if is_null else record.matches(tokenizer)):
-            records = record_path(dataset) if isinstance(dataset, IndexedDataset) else f"its *{RECORD_ENDING} files"
             raise UserError(
                 f"{name} was made with the tokenizer {record.tokenizer} ({record.tokenizer_kind}, {record.vocab_size} "
                 f"ids), and this run's differs: {tokenizer.name} ({tokenizer.vocab_size} ids). Set "
-                f"data.tokenizer to the former, or preprocess again. If their ids agree, delete {records}."
+                f"data.tokenizer to the former, or preprocess again. If their ids agree, delete "
+                f"{record_files(dataset)}."
             )
         if is_null and self._uses_eod and record.appended_eod not in (None, tokenizer.eod):
             raise UserError(

@@ -4,7 +4,6 @@ import abc
 import array
 import copy
 import functools
-import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ import tokenizers
 from jaxgpt.data.sentencepiece_backend import as_backend, read_proto
 from jaxgpt.data.tokenizer_rules import rules_of
 from jaxgpt.errors import UserError
+from jaxgpt.util.checksum import json_digest
 
 DESCRIPTION_FILE = "jaxgpt_tokenizer.json"
 DESCRIPTION_FORMAT = 2
@@ -92,12 +92,12 @@ class Tokenizer(abc.ABC):
     @functools.cached_property
     def vocabulary_fingerprint(self) -> str:
         """Of the vocabulary and one sentence's ids. The records of version 0.1.0 have no other."""
-        return _digest(self._vocabulary())
+        return json_digest(self._vocabulary())
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of all that decides a text's ids, whichever files the tokenizer was read from."""
-        return _digest([self.vocabulary_fingerprint, self._rules()])
+        return json_digest([self.vocabulary_fingerprint, self._rules()])
 
     def serves_for(self, trained: "Tokenizer") -> bool:
         """Whether this is the tokenizer that a model was `trained` with."""
@@ -339,10 +339,6 @@ def probe_ids(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[
         except Exception:  # the library raises nothing narrower
             found.append(None)
     return found
-
-
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
 
 
 def _added_before_text(backend: tokenizers.Tokenizer) -> tuple[int, ...]:

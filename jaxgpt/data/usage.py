@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgpt.data.order import Phase, counts_at, has_counts, phases_of, shares_of, source_of
+from jaxgpt.data.order import Phase, counts_at, has_counts, phases_of, shares_of, source_of, with_ends
+from jaxgpt.errors import counted
 
 MANY_EPOCHS = 4
 """Up to here, repeated data is nearly as good as new (Muennighoff et al., 2023)."""
@@ -23,8 +24,8 @@ class Usage(NamedTuple):
 
 def source_usage(order: Phase, consumed: int, skipped: Sequence[Sequence[int]] = ()) -> list[Usage]:
     """Up to a position in the order, less the `skipped` ranges. Sources whose size is not recorded are left out."""
-    phases, sources, tokens = phases_of(order), {}, dict[str, int]()
-    for phase, end in zip(phases, [*(later["first_sample"] for later in phases[1:]), consumed], strict=True):
+    sources, tokens = {}, dict[str, int]()
+    for phase, end in with_ends(phases_of(order), consumed):
         if not has_counts(phase):
             continue
         first, end = phase["first_sample"], min(end, consumed)
@@ -39,6 +40,14 @@ def source_usage(order: Phase, consumed: int, skipped: Sequence[Sequence[int]] =
         Usage(source["path"], source["tokens"], tokens[key], tokens[key] / source["tokens"])
         for key, source in sources.items()
     ]
+
+
+def most_repeated(sources: Sequence[Usage]) -> tuple[Usage, str] | None:
+    """The source that is furthest past MANY_EPOCHS, if any is, and a clause that counts the others."""
+    if not (repeated := [each for each in sources if each.epochs > MANY_EPOCHS and each.name != "builtin:mock"]):
+        return None
+    others = f", and {counted(len(repeated) - 1, 'other source')} over {MANY_EPOCHS} times" if repeated[1:] else ""
+    return max(repeated, key=lambda each: each.epochs), others
 
 
 def _counts(phase: Phase, first: int, end: int) -> np.ndarray:

@@ -16,9 +16,8 @@ from jaxgpt.data.document_ends import start_tokens_in
 from jaxgpt.data.documents import DocumentReader, expand, format_of
 from jaxgpt.data.indexed import IndexedDataset, as_prefix
 from jaxgpt.data.preprocess import available_cores, write_datasets
-from jaxgpt.data.record import RECORD_ENDING, record_path
 from jaxgpt.data.shard_files import names_shards, without_form
-from jaxgpt.data.sharded import open_stored, record_of
+from jaxgpt.data.sharded import open_stored, record_files, record_of
 from jaxgpt.data.tokenizer import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network
@@ -43,10 +42,9 @@ def open_tokens(path: str, tokenizer: Tokenizer, key: str = "text") -> Iterator[
     if is_source or Path(f"{prefix}.idx").is_file() or prefix != expand_home(path):
         dataset = open_stored(path, Cache(None)) if is_source else IndexedDataset(prefix)
         if (record := record_of(dataset)) and not record.matches(tokenizer):
-            note = record_path(dataset) if isinstance(dataset, IndexedDataset) else f"its {RECORD_ENDING} files"
             raise UserError(
                 f"{path} was made with the tokenizer {record.tokenizer}, and the model's differs ({tokenizer.name}). "
-                f"Give the text itself, or preprocess it again. If their ids agree, delete {note}."
+                f"Give the text itself, or preprocess it again. If their ids agree, delete {record_files(dataset)}."
             )
         if start_tokens_in(dataset, record, tokenizer) not in (None, tokenizer.start_tokens):
             had, have = ("with", "without") if tokenizer.start_tokens else ("without", "with")

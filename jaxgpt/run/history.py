@@ -60,7 +60,8 @@ class History:
         """Of a step's samples, in the order."""
         if step <= self.first_step:
             raise UserError(f"The samples of this run are known from step {self.first_step + 1} on, not for {step}.")
-        return self._placed(np.arange(*(self.batches.samples_in(each - self.first_step) for each in (step - 1, step))))
+        trained = np.arange(*(self.batches.samples_in(each - self.first_step) for each in (step - 1, step)))
+        return over_skips(trained + self.first_sample, self.skips)
 
     def value_at(self, step: int, key: str, latest: Any) -> Any:
         """Of a setting, when that step was trained."""
@@ -70,9 +71,6 @@ class History:
     def end_of(self, step: int) -> int:
         """A step's `consumed_samples`."""
         return int(self.positions(step)[-1]) + 1 if step > self.first_step else self.first_sample
-
-    def _placed(self, trained: np.ndarray) -> np.ndarray:
-        return over_skips(trained + self.first_sample, self.skips)
 
 
 def _changes(config: Config, saved: SavedCheckpoint) -> dict[str, list[Any]]:

@@ -14,7 +14,7 @@ from jaxgpt.cluster.memory_use import peak_memory_bytes
 from jaxgpt.config import Config
 from jaxgpt.data.run_data import RunData
 from jaxgpt.data.tokenizer import Tokenizer
-from jaxgpt.data.usage import MANY_EPOCHS, Usage
+from jaxgpt.data.usage import MANY_EPOCHS, Usage, most_repeated
 from jaxgpt.errors import counted
 from jaxgpt.model.counts import parameter_count
 from jaxgpt.model.gpt import Gpt
@@ -112,15 +112,12 @@ def tell_usage(sources: list[Usage]) -> None:
         logger.info(
             f"Data: {source.tokens:,} tokens of {source.name}, {source.epochs:.3g} epochs of its {source.size:,}."
         )
-    if repeated := [source for source in sources if source.epochs > MANY_EPOCHS and source.name != "builtin:mock"]:
-        most = max(repeated, key=lambda source: source.epochs)
+    if found := most_repeated(sources):
+        most, others = found
         logger.warning(
             "%s is repeated %.3g times%s. Past %d epochs a model gains less from a source, and begins to learn it by "
             "heart. Lower its weight, or add data.",
-            most.name,
-            most.epochs,
-            f", and {counted(len(repeated) - 1, 'other source')} over {MANY_EPOCHS} times" if repeated[1:] else "",
-            MANY_EPOCHS,
+            *(most.name, most.epochs, others, MANY_EPOCHS),
         )
 
 

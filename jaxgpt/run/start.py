@@ -106,12 +106,8 @@ def find_start(config: Config, workdir: Path | None, verify: bool = True) -> Sta
     return dataclasses.replace(start, is_own=True, damaged=tuple(damaged)) if own else start
 
 
-def open_run_data(config: Config, workdir: Path | None = None) -> RunData:
-    """The samples that `train` would read with this config in this workdir, numbered by their place in the order."""
-    return look_at_run(config, workdir)[2]
-
-
 def look_at_run(config: Config, workdir: Path | None) -> tuple[Start, RemainingSteps, RunData]:
+    """What `train` would start from and read, with this config in this workdir."""
     start = find_start(config, workdir, verify=False)
     return start, *start.open_data(start.config if workdir else with_files_batch(start.config))
 

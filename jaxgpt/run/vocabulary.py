@@ -1,6 +1,7 @@
 """Which tokenizer a start uses: the config's, a model's or a checkpoint's. Each comes with a config that fits it."""
 
 import contextlib
+import itertools
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -138,7 +139,7 @@ def _start_in_data(data: DataConfig, tokenizer: Tokenizer) -> tuple[int, ...] | 
     found = set()
     with contextlib.suppress(UserError):  # reported when the data is opened
         names, _ = parse_paths(data.train_path or data.path or "builtin:mock", "data.path")
-        for prefix in [each for name in names for each in indexed_prefixes(name)][:_DATASETS_ASKED]:
+        for prefix in itertools.islice(itertools.chain.from_iterable(map(indexed_prefixes, names)), _DATASETS_ASKED):
             dataset = IndexedDataset(prefix)
             found.add(start_tokens_in(dataset, read_record(dataset), tokenizer))
     found.discard(None)

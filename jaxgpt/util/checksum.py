@@ -1,5 +1,7 @@
 """What tells a file that has changed from the one that was written."""
 
+import hashlib
+import json
 import zlib
 from pathlib import Path
 
@@ -13,3 +15,7 @@ def size_and_crc(file: Path) -> tuple[int, int]:
             size, crc = size + len(block), zlib.crc32(block, crc)
             keep_alive()
     return size, crc
+
+
+def json_digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]

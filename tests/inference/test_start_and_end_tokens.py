@@ -16,11 +16,12 @@ from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.inference.perplexity import open_tokens
 from jaxgpt.run.models import open_model
-from jaxgpt.run.start import find_start, open_run_data
+from jaxgpt.run.start import find_start
 from jaxgpt.run.vocabulary import from_model
 from tests.data.support import documents_of, everything, json_lines, write_dataset
 from tests.data.tokenizer_folders import write_words
 from tests.inference.reference import Reference, write_folder
+from tests.run.runs import open_run_data
 from tests.support import model_settings, small_config, small_flags
 
 FIRST_RELEASE = Path(__file__).parents[1] / "run" / "format1"

@@ -15,6 +15,7 @@ from jaxgpt.checkpoint.array_store import read_tree
 from jaxgpt.checkpoint.format import find_checkpoint
 from jaxgpt.cli import main
 from jaxgpt.config import SETTINGS
+from jaxgpt.run.start import look_at_run
 from jaxgpt.train.step import Trainer
 from tests.support import small_flags
 
@@ -147,3 +148,7 @@ def from_step(first, action):
     """A hook that acts before each step from this one of the start on."""
     steps = itertools.count(1)
     return lambda kind, state: action(state) if kind == "step" and next(steps) >= first else None
+
+
+def open_run_data(config, workdir=None):
+    return look_at_run(config, workdir)[2]

@@ -16,8 +16,19 @@ from jaxgpt.cli import main
 from jaxgpt.config import load_config
 from jaxgpt.data.tokenizer import load_tokenizer
 from jaxgpt.data.usage import source_usage
-from jaxgpt.run.start import find_start, open_run_data
-from tests.run.runs import arrays, assert_same_state, column, corpus, records, rewound, saved, snapshot, untimed
+from jaxgpt.run.start import find_start
+from tests.run.runs import (
+    arrays,
+    assert_same_state,
+    column,
+    corpus,
+    open_run_data,
+    records,
+    rewound,
+    saved,
+    snapshot,
+    untimed,
+)
 
 
 @pytest.mark.smoke

@@ -21,9 +21,9 @@ from jaxgpt.config import load_config
 from jaxgpt.model.attention import AttentionChoice
 from jaxgpt.model.counts import flops_per_token
 from jaxgpt.run import run_job
-from jaxgpt.run.start import find_start, open_run_data
+from jaxgpt.run.start import find_start
 from jaxgpt.train.check import LossCheck
-from tests.run.runs import USUAL, SpiedTrainer, arrays, column, corpus, records, rewound, saved, untimed
+from tests.run.runs import USUAL, SpiedTrainer, arrays, column, corpus, open_run_data, records, rewound, saved, untimed
 from tests.support import small_config
 
 ROOT = Path(__file__).resolve().parents[2]

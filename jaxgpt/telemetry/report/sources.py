@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 from jaxgpt.data.order import check_order
-from jaxgpt.data.usage import MANY_EPOCHS, Usage, source_usage
-from jaxgpt.errors import counted
+from jaxgpt.data.usage import MANY_EPOCHS, Usage, most_repeated, source_usage
 from jaxgpt.telemetry.report.charts import short_number
 from jaxgpt.telemetry.report.markup import label, note, table, text
 from jaxgpt.telemetry.report.run import Run
@@ -46,10 +45,9 @@ def _together(rest: Sequence[Usage]) -> Usage:
 
 
 def _warning(planned: Sequence[Usage]) -> str:
-    if not (repeated := [each for each in planned if each.epochs > MANY_EPOCHS and each.name != "builtin:mock"]):
+    if not (found := most_repeated(planned)):
         return ""
-    most = max(repeated, key=lambda each: each.epochs)
-    others = f", and {counted(len(repeated) - 1, 'other source')} over {MANY_EPOCHS} times" if repeated[1:] else ""
+    most, others = found
     return (
         f"By its end, this run reads {most.name} {most.epochs:.3g} times{others}. After {MANY_EPOCHS} epochs, more of "
         "the same text teaches a model less."
