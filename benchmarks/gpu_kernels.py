@@ -1,4 +1,4 @@
-"""Each kernel alone, forward and backward: attention against plain JAX in fp32, and fp8 against the CPU's rounding."""
+"""Each kernel alone, forward and backward: attention against dense fp32, and fp8 against the CPU's rounding."""
 
 import dataclasses
 
@@ -13,6 +13,8 @@ from jaxgpt.kernels.check import find_fault
 from jaxgpt.kernels.matmul import matmuls
 from jaxgpt.kernels.spec import DTYPES, AttentionSpec
 from jaxgpt.model.fp8 import has_fp8, require_fp8_matmuls
+from tests.kernels.one_device import ring_on_one_device
+from tests.kernels.reference import dense_attention
 
 _EVERYTHING = {"dropout": 0.1, "documents": True, "window": 300, "softcap": 4.0}
 # Head size, query heads in a group, and the rest of the description.
@@ -26,25 +28,28 @@ ATTENTION: dict[str, tuple[AttentionKernel, int, int, dict]] = {
     "cudnn": (CUDNN, 64, 1, {}),
     "cudnn-documents-window": (CUDNN, 128, 4, {"documents": True, "window": 300}),
 }
-REHEARSED = ("flash-everything", "cudnn-documents-window", "fp8-hybrid")
+# The devices of a ring, which one GPU plays in turn.
+RINGS = {"ring-cudnn": 4, "ring-cudnn-documents-window": 4, "ring-flash": 8, "ring-flash-everything": 5}
+REHEARSED = ("ring-flash-everything", "cudnn-documents-window", "fp8-hybrid")
 # Of a product's norm. Coarse accumulation costs about 1e-3, bf16's rounding 2e-3, and unrounded operands 4e-2.
 FP8_TOLERANCE = 8e-3
 
 
 def check_attention(name: str, bench: Bench) -> Row:
-    kernel, size, per_group, features = ATTENTION[name]
+    kernel, size, per_group, features = ATTENTION[name.removeprefix("ring-")]
     spec = AttentionSpec(**{"head_size": size, "length": 1024, "precision": "bf16", "scale": size**-0.5} | features)
     if obstacle := kernel.obstacle(spec, bench.capability):
-        return Row(True, f"{name:<24}left out: {obstacle}")
+        return Row(True, f"{name:<30}left out: {obstacle}")
     if bench.rehearsal:
-        spec = dataclasses.replace(spec, length=70, window=spec.window and 30)
-    fault = find_fault(kernel, spec, per_group, bench.device)
-    return Row(fault is None, f"{name:<24}{fault or 'output, dq, dk and dv'}")
+        spec = dataclasses.replace(spec, length=80, window=spec.window and 30)
+    attend = ring_on_one_device(kernel.passes, RINGS[name]) if name in RINGS else kernel
+    fault = find_fault(attend, spec, per_group, bench.device, dense_attention)
+    return Row(fault is None, f"{name:<30}{fault or 'output, dq, dk and dv'}")
 
 
 def check_fp8(name: str, bench: Bench) -> Row:
     if not has_fp8(bench.device.device_kind, bench.capability):
-        return Row(True, f"{name:<24}left out: this GPU has no fp8")
+        return Row(True, f"{name:<30}left out: this GPU has no fp8")
     random = np.random.default_rng(0)
     sizes = {(512, 1024): 1, (1024, 256): 0.02, (512, 256): 1e-5}
     x, weight, dy = ((size * random.normal(size=shape)).astype(DTYPES["bf16"]) for shape, size in sizes.items())
@@ -62,16 +67,16 @@ def check_fp8(name: str, bench: Bench) -> Row:
 
     pairs = zip(results(bench.device), results(jax.devices("cpu")[0]), strict=True)
     gap = np.max([np.linalg.norm(found - expected) / np.linalg.norm(expected) for found, expected in pairs])
-    return Row(bool(gap <= FP8_TOLERANCE), f"{name:<24}all three products within {gap:.1e}")
+    return Row(bool(gap <= FP8_TOLERANCE), f"{name:<30}all three products within {gap:.1e}")
 
 
 def check(name: str, bench: Bench) -> list[Row]:
     if bench.rehearsal and name not in REHEARSED:
         return []
-    return [check_attention(name, bench) if name in ATTENTION else check_fp8(name, bench)]
+    return [check_fp8(name, bench) if name.startswith("fp8") else check_attention(name, bench)]
 
 
-CASES = [*ATTENTION, "fp8-hybrid", "fp8-e4m3"]
+CASES = [*ATTENTION, *RINGS, "fp8-hybrid", "fp8-e4m3"]
 
 if __name__ == "__main__":
     run_cases(__doc__, CASES, check)

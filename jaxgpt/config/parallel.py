@@ -14,8 +14,20 @@ class ParallelConfig:
     tensor: int = setting(1, "Devices that share each layer's matrices.", least=1, most=MOST_DEVICES)
     strided: bool = setting(False, "A tensor group is strided ranks, not adjacent ones.")
     sequence: bool = setting(False, "Split the residual stream along the sequence within a tensor group.")
+    context: int = setting(1, "Devices that share the positions of each sample.", least=1, most=MOST_DEVICES)
+    context_method: str = setting(
+        "auto",
+        "How those attend to each other's. `auto` takes `all_to_all` if it repeats no key-value head, and else `ring`.",
+        choices=("auto", "all_to_all", "ring"),
+    )
     zero: int = setting(
         0, "ZeRO stage: 1 splits the optimizer, 2 also the gradients, 3 also the weights.", choices=(0, 1, 2, 3)
+    )
+    zero_group: int | None = setting(
+        None,
+        "Replicas, data and context ones, that share one copy of what ZeRO splits, such as a host's. Unset: all.",
+        least=1,
+        most=MOST_DEVICES,
     )
     vocab_tensor: int = setting(
         None,

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import jax
 
-from jaxgpt.kernels import flash
-from jaxgpt.kernels.blockwise import block_size, blockwise_attention
+from jaxgpt.kernels import cudnn, flash
+from jaxgpt.kernels.blockwise import block_size, blockwise_passes
 from jaxgpt.kernels.flash.ranges import WIDEST_FOR_ONE_WALK
+from jaxgpt.kernels.passes import Masks, Passes
 from jaxgpt.kernels.spec import WINDOW, AttentionSpec, visible_share
 
 _HALF_PRECISION = "train.precision bf16 or fp16"
@@ -40,8 +41,8 @@ class CustomCall(NamedTuple):
     """Its shape."""
 
     def share(self, length: int) -> float:
-        """Of the square, as far as its window leaves it."""
-        sizes = (scope.removeprefix(WINDOW) for scope in self.scopes if re.fullmatch(rf"{WINDOW}\d+", scope))
+        """Of the square, as far as its innermost window leaves it."""
+        sizes = (scope.removeprefix(WINDOW) for scope in self.scopes[::-1] if re.fullmatch(rf"{WINDOW}\d+", scope))
         return visible_share(length, next(map(int, sizes), None))
 
 
@@ -61,6 +62,7 @@ class AttentionKernel(abc.ABC):
     """
 
     name: str
+    passes: Passes
     forward_primitive: str | None = None
     is_fused: bool = True
     """Whether scores stay on the chip."""
@@ -92,7 +94,6 @@ class AttentionKernel(abc.ABC):
         """A fused call's modelled time. Causality skips half of the square."""
         return max(work.flops / 2 / flops_per_second, memory_seconds)
 
-    @abc.abstractmethod
     def __call__(
         self,
         spec: AttentionSpec,
@@ -101,13 +102,15 @@ class AttentionKernel(abc.ABC):
         v: jax.Array,
         documents: jax.Array | None,
         keys: jax.Array | None,
-    ) -> jax.Array: ...
+    ) -> jax.Array:
+        return self.passes(spec, q, k, v, documents, keys)
 
 
 class Cudnn(AttentionKernel):
     """cuDNN's flash attention. Its own dropout is never used: nothing could replay those masks."""
 
     name = "cudnn"
+    passes = Passes(cudnn.forward, cudnn.backward)
     forward_primitive = "dot_product_attention_fwd_wrapper"
     h100_flops_per_second = 450e12
 
@@ -158,17 +161,14 @@ class Cudnn(AttentionKernel):
         documents: jax.Array | None,
         keys: jax.Array | None,
     ) -> jax.Array:
-        mask = None if documents is None else documents[:, None, :, None] == documents[:, None, None, :]
-        window = (spec.window - 1, 0) if spec.window and spec.window < q.shape[1] else None
-        return jax.nn.dot_product_attention(
-            q, k, v, mask=mask, scale=spec.scale, is_causal=True, local_window_size=window, implementation="cudnn"
-        )
+        return cudnn.cudnn_attention(spec, q, k, v, Masks(documents, documents))
 
 
 class Flash(AttentionKernel):
     """Our own flash attention for Hopper."""
 
     name = "flash"
+    passes = flash.flash_passes()
     needs_check = True
     h100_flops_per_second = 250e12
 
@@ -201,13 +201,12 @@ class Flash(AttentionKernel):
         # Its rate is for five products backward, as attention's is always quoted, though its two kernels do seven.
         return work.flops / 2 * (5 / 7 if work.is_backward else 1) / flops_per_second + memory_seconds
 
-    __call__ = staticmethod(flash.flash_attention)  # type: ignore[assignment]
-
 
 class Blockwise(AttentionKernel):
     """The stand-by, in plain JAX. It runs anywhere."""
 
     name = "blockwise"
+    passes = blockwise_passes()
     is_fused = False
 
     def obstacle(self, spec: AttentionSpec, capability: float | None) -> str | None:
@@ -221,8 +220,6 @@ class Blockwise(AttentionKernel):
 
     def owns_matmul(self, is_batched: bool, loops: Sequence[str]) -> bool:
         return is_batched or "kernel" in loops
-
-    __call__ = staticmethod(blockwise_attention)  # type: ignore[assignment]
 
 
 CUDNN, FLASH, BLOCKWISE = Cudnn(), Flash(), Blockwise()

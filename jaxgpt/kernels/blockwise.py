@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 
 from jaxgpt.kernels.dropout import drop, fold
+from jaxgpt.kernels.passes import Masks, Passes
 from jaxgpt.kernels.spec import AttentionSpec
 
 _MASKED = -1e30
@@ -25,29 +25,22 @@ def block_size(length: int) -> int:
     return -(-length // blocks)
 
 
-def blockwise_attention(
-    spec: AttentionSpec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    documents: jax.Array | None = None,
-    keys: jax.Array | None = None,
-    block: int | None = None,
-) -> jax.Array:
-    return _attention(q, k, v, documents, keys, spec, block or block_size(q.shape[1]))
+def blockwise_passes(block: int | None = None) -> Passes:
+    return Passes(partial(_forward, block), partial(_backward, block))
 
 
 class _Blocks:
     """The inputs as [block, rows, groups, (heads of the group x) positions, size], and what a pair of blocks needs."""
 
     def __init__(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any, spec: AttentionSpec, size: int
+        self, block: int | None, spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks
     ) -> None:
+        size = block or block_size(q.shape[1])
         self.length, self.groups, self.size, self.spec = q.shape[1], k.shape[2], size, spec
         self.q, self.k, self.v = self.cut(q), self.cut(k), self.cut(v)
-        self.documents = None if documents is None else self._pad(documents).reshape(len(q), -1, size).swapaxes(0, 1)
+        self.documents = [self._pad(x).reshape(len(q), -1, size).swapaxes(0, 1) for x in masks[:2] if x is not None]
         self.per_group = q.shape[2] // self.groups
-        self.keys = None if keys is None else keys.reshape(len(q), self.groups, -1).repeat(size, axis=2)[..., None]
+        self.hashes = None if masks.hashes is None else self.cut(masks.hashes.swapaxes(1, 2)[..., None])
         # The diagonal comes first, so that every row's running maximum starts from a score that is not masked.
         reach = -(-((spec.window or self.length) - 1) // size)
         queries, back = np.nonzero(np.tri(len(self.q), min(reach + 1, len(self.q)), dtype=bool))
@@ -64,7 +57,7 @@ class _Blocks:
     def join(self, x: jax.Array) -> jax.Array:
         blocks, rows, _, _, channels = x.shape
         x = x.reshape(blocks, rows, self.groups, -1, self.size, channels).transpose(1, 0, 4, 2, 3, 5)
-        return x.reshape(rows, blocks * self.size, -1, channels)[:, : self.length].astype(self.q.dtype)
+        return x.reshape(rows, blocks * self.size, -1, channels)[:, : self.length]
 
     def _positions(self, i: jax.Array, j: jax.Array) -> tuple[jax.Array, jax.Array]:
         places = jnp.arange(self.size)
@@ -76,9 +69,9 @@ class _Blocks:
         visible = asking >= asked
         if self.spec.window:
             visible &= asking - asked < self.spec.window
-        if self.documents is not None:
-            own = jnp.tile(self.documents[i], (1, self.per_group))
-            visible &= own[:, None, :, None] == self.documents[j][:, None, None, :]
+        if self.documents:
+            own = jnp.tile(self.documents[0][i], (1, self.per_group))
+            visible &= own[:, None, :, None] == self.documents[1][j][:, None, None, :]
         scores = scale * _product("rgqc,rgkc->rgqk", self.q[i], self.k[j])
         if not cap:
             return jnp.where(visible, scores, _MASKED), scale
@@ -86,7 +79,9 @@ class _Blocks:
         return jnp.where(visible, cap * tanh, _MASKED), scale * (1 - tanh * tanh)
 
     def drop(self, x: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
-        return x if self.keys is None else drop(x, self.spec.dropout, fold(self.keys, *self._positions(i, j)))
+        if self.hashes is None:
+            return x
+        return drop(x, self.spec.dropout, fold(self.hashes[i], self.spec.stride * self._positions(i, j)[1]))
 
 
 def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -97,17 +92,8 @@ def _put(stack: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
     return lax.dynamic_update_index_in_dim(stack, value, index, 0)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(5, 6))
-def _attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any, spec: AttentionSpec, size: int
-) -> jax.Array:
-    return _forward(q, k, v, documents, keys, spec, size)[0]
-
-
-def _forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any, spec: AttentionSpec, size: int
-) -> Any:
-    blocks = _Blocks(q, k, v, documents, keys, spec, size)
+def _forward(block: int | None, spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks) -> Any:
+    blocks = _Blocks(block, spec, q, k, v, masks)
 
     def one_pair(carry: Any, pair: Any) -> Any:
         (largest, total, mixed), (i, j) = carry, pair
@@ -121,21 +107,22 @@ def _forward(
     per_query = blocks.q.shape[:-1]
     start = (jnp.full(per_query, _MASKED, jnp.float32), jnp.zeros(per_query), jnp.zeros(blocks.q.shape))
     (largest, total, mixed), _ = lax.scan(one_pair, start, blocks.pairs)
-    output = checkpoint_name(blocks.join(mixed / total[..., None]), "attention")
-    log_total = checkpoint_name(largest + jnp.log(total), "attention")
-    return output, (q, k, v, documents, keys, output, log_total)
+    log_total = blocks.join((largest + jnp.log(total))[..., None])[..., 0].swapaxes(1, 2)
+    return blocks.join(mixed / total[..., None]).astype(q.dtype), log_total
 
 
-def _backward(spec: AttentionSpec, size: int, kept: Any, d_output: jax.Array) -> Any:
-    q, k, v, documents, keys, output, log_total = kept
-    blocks = _Blocks(q, k, v, documents, keys, spec, size)
+def _backward(
+    block: int | None, spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, *rest: jax.Array
+) -> Any:
+    blocks, (output, log_total, d_output) = _Blocks(block, spec, q, k, v, masks), rest
+    log_total = blocks.cut(log_total.swapaxes(1, 2)[..., None])
     expected = blocks.cut((d_output.astype(jnp.float32) * output).sum(axis=-1, keepdims=True))
     d_output = blocks.cut(d_output)
 
     def one_pair(carry: Any, pair: Any) -> Any:
         (dq, dk, dv), (i, j) = carry, pair
         scores, slope = blocks.scores(i, j)
-        weights = jnp.exp(scores - log_total[i][..., None])
+        weights = jnp.exp(scores - log_total[i])
         d_weights = blocks.drop(_product("rgqc,rgkc->rgqk", d_output[i], blocks.v[j]), i, j)
         d_scores = slope * weights * (d_weights - expected[i])
         dq = _put(dq, i, dq[i] + _product("rgqk,rgkc->rgqc", d_scores, blocks.k[j]))
@@ -145,7 +132,4 @@ def _backward(spec: AttentionSpec, size: int, kept: Any, d_output: jax.Array) ->
 
     start = tuple(jnp.zeros(x.shape, jnp.float32) for x in (blocks.q, blocks.k, blocks.v))
     gradients, _ = lax.scan(one_pair, start, blocks.pairs)
-    return *map(blocks.join, gradients), None, None
-
-
-_attention.defvjp(_forward, _backward)
+    return tuple(blocks.join(gradient).astype(q.dtype) for gradient in gradients)

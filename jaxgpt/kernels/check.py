@@ -1,12 +1,16 @@
 """Try an attention kernel on a device, forward and backward, against blockwise attention in fp32."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from jaxgpt.kernels.attention import BLOCKWISE, AttentionKernel
+from jaxgpt.kernels.attention import BLOCKWISE
 from jaxgpt.kernels.spec import DTYPES, AttentionSpec
+
+Attend = Callable[..., jax.Array]
+"""An `AttentionKernel`, or what is called like one."""
 
 # Of a head's norm over a tile of positions. bf16's own rounding reaches about a fifth of it.
 TOLERANCE = 0.04
@@ -16,7 +20,9 @@ _LONGEST, _ROWS, _GROUPS, _MOST_SHARING = 2048, 4, 2, 8
 
 
 @functools.cache
-def find_fault(kernel: AttentionKernel, spec: AttentionSpec, heads_per_group: int, device: jax.Device) -> str | None:
+def find_fault(
+    kernel: Attend, spec: AttentionSpec, heads_per_group: int, device: jax.Device, reference: Attend = BLOCKWISE
+) -> str | None:
     """What went wrong, or None if the output and all three gradients are right."""
     random = np.random.default_rng(0)
     shared = min(heads_per_group, _MOST_SHARING)
@@ -30,15 +36,15 @@ def find_fault(kernel: AttentionKernel, spec: AttentionSpec, heads_per_group: in
     documents = (np.cumsum(ends, axis=1) - ends).astype(np.int32) if spec.documents else None
     keys = random.integers(2**32, size=(_ROWS, q.shape[2]), dtype=np.uint32) if spec.dropout else None
 
-    def results(attend: AttentionKernel, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    def results(attend: Attend, arrays: list[np.ndarray]) -> list[np.ndarray]:
         def run(q: jax.Array, k: jax.Array, v: jax.Array, dy: jax.Array, *masks: jax.Array) -> list[jax.Array]:
-            y, pullback = jax.vjp(lambda *qkv: attend(spec, *qkv, *masks), q, k, v)  # type: ignore[call-arg]
+            y, pullback = jax.vjp(lambda *qkv: attend(spec, *qkv, *masks), q, k, v)
             return [y, *pullback(dy)]
 
         return [np.asarray(x, np.float32) for x in jax.jit(run)(*jax.device_put((*arrays, documents, keys), device))]
 
     with jax.default_matmul_precision("highest"):
-        expected = results(BLOCKWISE, [x.astype(np.float32) for x in (q, k, v, dy)])
+        expected = results(reference, [x.astype(np.float32) for x in (q, k, v, dy)])
     try:
         found = results(kernel, [q, k, v, dy])
     except Exception as error:  # the kernel's compiler has errors of many kinds, and each means the same here

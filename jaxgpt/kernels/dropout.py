@@ -8,16 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+_WEYL = np.uint32(0x9E3779B9)
+
 
 def fold(key: ArrayLike, *values: ArrayLike) -> jax.Array:
     """Mix integers into uint32 keys, with broadcasting: a Weyl step, then MurmurHash3's finaliser."""
     mixed = jnp.asarray(key, jnp.uint32)
     for value in values:
-        mixed += (jnp.asarray(value).astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9)
+        mixed += (jnp.asarray(value).astype(jnp.uint32) + 1) * _WEYL
         mixed = (mixed ^ (mixed >> 16)) * np.uint32(0x85EBCA6B)
         mixed = (mixed ^ (mixed >> 13)) * np.uint32(0xC2B2AE35)
         mixed ^= mixed >> 16
     return mixed
+
+
+def advance(keys: jax.Array, offset: ArrayLike) -> jax.Array:
+    """Keys for which folding in `value` gives `fold(keys, value + offset)`."""
+    return keys + jnp.asarray(offset).astype(jnp.uint32) * _WEYL
 
 
 def sample_keys(seed: int, sample_numbers: jax.Array) -> jax.Array:

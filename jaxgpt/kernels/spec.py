@@ -36,3 +36,5 @@ class AttentionSpec:
     """Whether a call may have documents."""
     dropout: float = 0.0
     """The rate, for a call that has dropout keys."""
+    stride: int = 1
+    """How far apart a call's keys stand in their row, which matters to dropout alone."""

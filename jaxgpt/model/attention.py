@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from jaxgpt.config import Config, ModelConfig
 from jaxgpt.errors import UserError
-from jaxgpt.kernels.attention import BLOCKWISE, KERNELS, AttentionKernel
+from jaxgpt.kernels.attention import BLOCKWISE, CUDNN, KERNELS, AttentionKernel
 from jaxgpt.model.gpt import Gpt
 from jaxgpt.model.trace import AttentionCall, trace_layer
+
+_SQUARE_MASK = "cuDNN attention's document mask grows with the square of a long context"
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,16 @@ def training_calls(config: Config) -> list[AttentionCall]:
 
 
 def choose_attention(
-    config: Config, capability: float | None, ruled_out: Mapping[str, str] | None = None
+    config: Config, capability: float | None, ruled_out: Mapping[str, str] | None = None, context: int = 1
 ) -> AttentionChoice:
     """`capability` is the NVIDIA compute capability of the devices, or None for any other kind.
 
-    `ruled_out` gives, by name, why kernels that could serve are not to be used.
+    `ruled_out` gives, by name, why kernels that could serve are not to be used. `context` is the context degree.
     """
     calls, asked, ruled_out = training_calls(config), config.compiler.attention, ruled_out or {}
     if asked == "auto" or asked in ruled_out or not calls:
+        if context > 1 and config.data.masks_documents:
+            ruled_out = {CUDNN.name: _SQUARE_MASK, **ruled_out}
         return fastest_attention(calls, capability, ruled_out)
     if obstacle := _first(KERNELS[asked].obstacle(call.spec, capability) for call in calls):
         raise UserError(f"compiler.attention={asked} can't be honoured: {obstacle}. Change that, or use `auto`.")

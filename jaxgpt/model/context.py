@@ -1,6 +1,7 @@
 """What a module knows besides its weights and its input, and the services that depend on the layout."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,8 +15,10 @@ from jax.typing import DTypeLike
 
 from jaxgpt.config import ModelConfig
 from jaxgpt.errors import UserError
+from jaxgpt.kernels.all_to_all import all_to_all_attention
 from jaxgpt.kernels.attention import BLOCKWISE
 from jaxgpt.kernels.dropout import drop, fold
+from jaxgpt.kernels.ring import ring_attention
 from jaxgpt.kernels.spec import DTYPES, WINDOW, AttentionSpec
 from jaxgpt.model.rope import Rope, rope_of
 from jaxgpt.parallel import sbp
@@ -24,6 +27,7 @@ from jaxgpt.parallel.sbp import B, P
 
 PASSES = "memory_passes="
 _STATIC = {"static": True}
+_CONTEXT_METHODS: dict[str, Callable[..., jax.Array]] = {"all_to_all": all_to_all_attention, "ring": ring_attention}
 
 
 @dataclass(eq=False)
@@ -49,7 +53,7 @@ class Record:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Context:
-    """Its arrays are for this device's rows, over the whole sequence. The default is one device, in fp32."""
+    """Its arrays are for this device's rows, and its tensor group's positions. The default is one device, in fp32."""
 
     config: ModelConfig = field(metadata=_STATIC)
     positions: jax.Array
@@ -80,6 +84,15 @@ class Context:
 
     def replace(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, **changes)
+
+    def over_whole_rows(self) -> "Context":
+        """With the other context devices' positions too. Only this one's own count towards losses and metrics."""
+        layout, weights = self.layout, self.token_weights
+        arrays = jax.tree.map(layout.whole_rows, (self.positions, self.rotations, self.documents))
+        if weights is not None:
+            is_own = jnp.arange(sbp.size(layout.context)) == sbp.index(layout.context)
+            weights = (weights[..., None] * is_own).reshape(len(weights), -1)
+        return self.replace(positions=arrays[0], rotations=arrays[1], documents=arrays[2], token_weights=weights)
 
     def to_columns(self, x: jax.Array) -> jax.Array:
         """From the residual stream's placement to work that is split over the tensor axis. It sums the gradient."""
@@ -139,9 +152,12 @@ class Context:
         if self.keys is not None and spec.dropout:
             first = sbp.index(self.layout.tensor) * q.shape[2] if record.in_branch else 0
             keys = fold(self.keys[:, None], site, first + jnp.arange(q.shape[2]))
+        kernel = self.kernel
+        if self.layout.context:
+            kernel = functools.partial(_CONTEXT_METHODS[self.layout.context_method], kernel, self.layout.context)
         with jax.named_scope(f"{WINDOW}{window}/kernel" if window else "kernel"):
             if self.remember is None:
-                return self.kernel(spec, q, k, v, self.documents, keys)
+                return kernel(spec, q, k, v, self.documents, keys)
             mixed, cached = self.remember(spec, q, k, v, self.cache and self.cache[len(record.cache)])
         record.cache.append(cached)
         return mixed
@@ -153,6 +169,7 @@ class Context:
             return x
         _, length, width = x.shape
         positions = (0 if split else self._first_position(length)) + jnp.arange(length)
+        positions = sbp.index(self.layout.context) + sbp.size(self.layout.context) * positions
         channels = (sbp.index(self.layout.tensor) * width if split else 0) + jnp.arange(width)
         return memory_passes(drop(x, rate, fold(self.keys[:, None, None], site, positions[:, None], channels)), 5)
 

@@ -82,7 +82,7 @@ class Layer(ModuleDef):
 
     def inner(self, layout: Layout) -> Layout:
         """The layout that the block itself sees."""
-        return layout if self.per_token else dataclasses.replace(layout, sequence=False)
+        return layout if self.per_token else dataclasses.replace(layout, sequence=False, context=())
 
     def for_training(self, pieces: int = 1) -> LayerFunction:
         return lambda weights, x, context, number: self(weights, x, context, number, pieces)[:2]
@@ -102,14 +102,18 @@ class Layer(ModuleDef):
         block = self.bind(jax.tree.map(cast, self.declarations, weights))
         outer, inner = context.layout, self.inner(context.layout)
         keys = None if context.keys is None else fold(context.keys, number + 1)
-        x, context = _move(x, outer, inner), context.replace(config=self.config, layout=inner, keys=keys)
+        x, needs_whole_rows = _move(x, outer, inner), inner.context != outer.context
+        if needs_whole_rows:
+            x, context = outer.whole_rows(x), context.over_whole_rows()
+        context = context.replace(config=self.config, layout=inner, keys=keys)
         if pieces == 1:
             output = run((x, context))
         else:
             cut = [jax.tree.map(functools.partial(_piece, piece, pieces), (x, context)) for piece in range(pieces)]
             ys, sums, _ = zip(*domino.interleave(run, cut), strict=True)
             output = LayerOutput(jnp.concatenate(ys), jax.tree.map(lambda *each: sum(each), *sums), [])
-        return output._replace(x=_move(output.x, inner, outer))
+        x = outer.own_positions(output.x) if needs_whole_rows else output.x
+        return output._replace(x=_move(x, inner, outer))
 
 
 def layer_of(config: ModelConfig) -> Layer:
@@ -143,4 +147,4 @@ def _piece(number: int, pieces: int, x: jax.Array) -> jax.Array:
 
 
 def _move(x: jax.Array, source: Layout, target: Layout) -> jax.Array:
-    return x if source == target else sbp.convert(x, source.tensor, source.residual, target.residual)
+    return x if source.sequence == target.sequence else sbp.convert(x, source.tensor, source.residual, target.residual)

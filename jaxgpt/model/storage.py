@@ -5,6 +5,7 @@ A stack's first dimension runs over (stage, virtual chunk, place in the chunk).
 """
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Mapping
 
@@ -26,7 +27,7 @@ from jaxgpt.util.trees import Tree, map_named, named_leaves
 def place_module(module: ModuleDef, layout: Layout, zero: int, mesh_shape: Mapping[str, int]) -> Tree:
     """A tree of ShardedParameters."""
     if isinstance(module, Layer):
-        layout, stacked, tile = module.inner(layout), True, 1
+        layout, stacked, tile = dataclasses.replace(layout, sequence=module.inner(layout).sequence), True, 1
     else:
         stacked, tile = False, module.config.make_vocab_size_divisible_by
     return jax.tree.map(lambda declared: place(declared, layout, zero, mesh_shape, stacked, tile), module.declarations)
@@ -38,7 +39,7 @@ class Storage:
     def __init__(self, gpt: Gpt, strategy: Strategy, mesh: Mesh | AbstractMesh) -> None:
         self.gpt, self.mesh = gpt, mesh
         self.segments = make_segments(strategy, mesh, gpt.pattern)
-        self.vocabulary = layout_of(strategy.vocabulary, mesh)
+        self.vocabulary = layout_of(strategy.vocabulary, mesh, strategy.context_method)
         self.sharded: Tree = {
             "embedding": place_module(gpt.embedding, self.vocabulary, strategy.vocabulary.zero, mesh.shape),
             "head": place_module(gpt.head, self.vocabulary, strategy.vocabulary.zero, mesh.shape),

@@ -1,16 +1,18 @@
 """The device mesh, and each layer's view of it.
 
-The mesh is (stage, then the devices of a stage factored into prime-sized axes). A layer gives each of those axes to
-data or to tensor parallelism, so layers with different strategies share one mesh.
+The mesh is (stage, then the devices of a stage factored into prime-sized axes). Some of those are the context's. A
+layer gives each of the others to data or to tensor parallelism, so layers with different strategies share one mesh.
 """
 
+import dataclasses
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
@@ -19,7 +21,7 @@ from jaxgpt.parallel import sbp
 from jaxgpt.parallel.sbp import Axes, B, P, Placement, S, Sbp
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 
-STAGE = "stage"
+STAGE, _CONTEXT = "stage", "context"
 BRANCH_INPUT, BRANCH_OUTPUT = "branch_input", "branch_output"
 """The names of the values between which a layer computes with no tensor collective."""
 Result = TypeVar("Result")
@@ -32,6 +34,22 @@ class Layout:
     data: Axes = ()
     tensor: Axes = ()
     sequence: bool = False
+    context: Axes = ()
+    """They deal out a row like cards: device r of c has positions r, r + c, r + 2c..."""
+    context_method: str = "ring"
+    copies: Axes = ()
+    """Those of `replicas` that lead from one ZeRO group to another."""
+
+    @property
+    def replicas(self) -> Axes:
+        """Over which the tokens differ and the weights do not."""
+        return self.data + self.context
+
+    @property
+    def of_weights(self) -> "Layout":
+        """Its `data` is a ZeRO group."""
+        group = tuple(axis for axis in self.replicas if axis not in self.copies)
+        return dataclasses.replace(self, data=group, context=())
 
     @property
     def residual(self) -> Sbp:
@@ -45,6 +63,17 @@ class Layout:
 
     def spec(self, placement: Placement, rank: int) -> PartitionSpec:
         return placement.spec(rank, self.axes)
+
+    def own_positions(self, x: jax.Array) -> jax.Array:
+        """This device's of [rows, whole length, ...]. Its gradient is partial, with zeros for the other devices'."""
+        if not self.context:
+            return x
+        return x.reshape(len(x), -1, sbp.size(self.context), *x.shape[2:])[:, :, sbp.index(self.context)]
+
+    def whole_rows(self, x: jax.Array) -> jax.Array:
+        """The reverse. It sums the partial gradient."""
+        whole = sbp.convert(jnp.expand_dims(x, 2), self.context, S(2), B, gradient=P)
+        return whole.reshape(len(x), -1, *x.shape[2:])
 
     def to_columns(self, x: jax.Array) -> jax.Array:
         """From the residual stream to the input of a column-parallel matmul."""
@@ -70,15 +99,26 @@ def build_mesh(strategy: Strategy, devices: Sequence[jax.Device]) -> Mesh:
 
 
 def abstract_mesh(strategy: Strategy) -> AbstractMesh:
-    """Adjacent devices share a host, and adjacent tensor groups take the innermost axes."""
-    degrees = sorted({(layer.strided, layer.tensor) for layer in (*strategy.layers, strategy.vocabulary)})
-    innermost_first: list[int] = []
+    """Adjacent devices share a host, so the busiest axes are the innermost.
+
+    From the inside, they are adjacent tensor groups, context groups, ZeRO groups, the rest of the data, and the stages.
+    """
+    layers = dict.fromkeys((*strategy.layers, strategy.vocabulary))
+    degrees = sorted({(layer.strided, layer.tensor) for layer in layers})
+    inner: list[int] = []
     for degree in [degree for strided, degree in degrees if not strided]:
-        innermost_first += (_prime_factors(degree) - Counter(innermost_first)).elements()
-    rest = (_prime_factors(strategy.stage_devices) - Counter(innermost_first)).elements()
-    outer = sorted(rest, key=lambda prime: not any(strided and degree % prime == 0 for strided, degree in degrees))
-    sizes = [*outer, *reversed(innermost_first)]
-    return AbstractMesh((strategy.pipeline, *sizes), (STAGE, *(f"axis{number}" for number in range(len(sizes)))))
+        inner += (_prime_factors(degree) - Counter(inner)).elements()
+    grouped: Counter[int] = Counter()  # what the ZeRO groups need beyond those and the context's
+    for layer in layers:
+        nearer = math.prod(inner) // (1 if layer.strided else layer.tensor) * strategy.context
+        grouped |= _prime_factors(layer.zero_group or 1) - _prime_factors(nearer)
+    rest = _prime_factors(strategy.stage_devices // strategy.context) - Counter(inner)
+    outer = [*(rest - grouped).elements(), *(rest & grouped).elements()]
+    outer.sort(key=lambda prime: not any(strided and degree % prime == 0 for strided, degree in degrees))
+    context = list(_prime_factors(strategy.context).elements())
+    names = [f"axis{number}" for number in range(len(outer) + len(inner))]
+    names[len(outer) : len(outer)] = [f"{_CONTEXT}{number}" for number in range(len(context))]
+    return AbstractMesh((strategy.pipeline, *outer, *context, *reversed(inner)), (STAGE, *names))
 
 
 def avoid_unsafe_cache(devices: Sequence[jax.Device]) -> None:
@@ -87,15 +127,26 @@ def avoid_unsafe_cache(devices: Sequence[jax.Device]) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
 
 
-def layout_of(layer: LayerStrategy, mesh: Mesh | AbstractMesh) -> Layout:
+def layout_of(layer: LayerStrategy, mesh: Mesh | AbstractMesh, context_method: str = "ring") -> Layout:
     axes = [axis for axis in mesh.axis_names if axis != STAGE]
-    tensor, left = [], layer.tensor
-    for axis in axes if layer.strided else reversed(axes):
-        if left % mesh.shape[axis] == 0:
-            tensor.append(axis)
-            left //= mesh.shape[axis]
+    context = tuple(axis for axis in axes if axis.startswith(_CONTEXT))
+    free = [axis for axis in axes if axis not in context]
     # In this order the axis that a smaller degree would give back comes last, where one all-to-all can move it.
-    return Layout(tuple(axis for axis in axes if axis not in tensor), tuple(tensor), layer.sequence)
+    tensor = _first_axes(free if layer.strided else reversed(free), layer.tensor, mesh)
+    replicas = [axis for axis in axes if axis not in tensor]
+    group = _first_axes(reversed(replicas), layer.zero_group, mesh) if layer.zero_group else replicas
+    data, copies = (tuple(axis for axis in replicas if axis not in taken) for taken in (context, group))
+    return Layout(data, tensor, layer.sequence, context, context_method, copies)
+
+
+def _first_axes(axes: Iterable[str], devices: int, mesh: Mesh | AbstractMesh) -> Axes:
+    """The earliest that span this many devices."""
+    taken = []
+    for axis in axes:
+        if devices % mesh.shape[axis] == 0:
+            taken.append(axis)
+            devices //= mesh.shape[axis]
+    return tuple(taken)
 
 
 def plain_layout(layer: LayerStrategy, data: int) -> tuple[Layout, dict[str, int]]:

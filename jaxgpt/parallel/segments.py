@@ -33,7 +33,7 @@ class Segment:
 
     @property
     def zero(self) -> int:
-        return self.strategy.zero if self.layout.data else 0
+        return self.strategy.zero if self.layout.of_weights.data else 0
 
     @property
     def name(self) -> str:
@@ -62,8 +62,9 @@ def make_segments(strategy: Strategy, mesh: Mesh | AbstractMesh, pattern: Sequen
         rest = stop - (stop - start) % period
         spans += [range(place, rest, period) for place in range(start, min(start + period, rest))]
         spans += [range(place, place + 1) for place in range(rest, stop)]
+    layouts = [layout_of(layer, mesh, strategy.context_method) for layer in layers]
     return [
-        Segment(pattern[span[0] % period], layers[span[0]], layout_of(layers[span[0]], mesh), span, numbers[..., span])
+        Segment(pattern[span[0] % period], layers[span[0]], layouts[span[0]], span, numbers[..., span])
         for span in spans
     ]
 

@@ -12,21 +12,26 @@ from jaxgpt.parallel.schedules import Timetable, timetable
 
 @dataclass(frozen=True)
 class LayerStrategy:
-    """One layer's use of its stage's devices. Those that `tensor` leaves are data parallel."""
+    """One layer's use of its stage's devices. Those that `tensor` and the context degree leave are data parallel."""
 
     tensor: int = 1
     strided: bool = False
     sequence: bool = False
     zero: int = 0
     recompute: str = "none"
+    zero_group: int | None = None
+    """How many of the weights' replicas share one copy of the state. None for all of them."""
 
     def __post_init__(self) -> None:
         if self.tensor == 1:  # so that strategies which run alike compare equal
             object.__setattr__(self, "strided", False)
             object.__setattr__(self, "sequence", False)
+        if not self.zero:
+            object.__setattr__(self, "zero_group", None)
 
     def __str__(self) -> str:
-        parts = [f"tensor {self.tensor}", self.strided and "strided", self.sequence and "sequence", f"ZeRO-{self.zero}"]
+        parts = [f"tensor {self.tensor}", self.strided and "strided", self.sequence and "sequence"]
+        parts.append(f"ZeRO-{self.zero}" + (f" in groups of {self.zero_group}" if self.zero_group else ""))
         parts.append(self.recompute != "none" and f"{self.recompute} recomputation")
         return ", ".join(part for part in parts if part)
 
@@ -44,6 +49,13 @@ class Strategy:
     pipeline: int = 1
     schedule: str = "1f1b"
     domino: int = 1
+    context: int = 1
+    """Devices that share each sample's positions."""
+    context_method: str = "ring"
+
+    def __post_init__(self) -> None:
+        if self.context == 1:  # so that strategies which run alike compare equal
+            object.__setattr__(self, "context_method", "ring")
 
     @property
     def virtual_stages(self) -> int:
@@ -62,8 +74,12 @@ class Strategy:
     def timetable(self) -> Timetable:
         return timetable(self.schedule, self.pipeline, self.micro_batches, self.virtual_stages)
 
-    def data_degree(self, layer: LayerStrategy) -> int:
+    def replicas(self, layer: LayerStrategy) -> int:
+        """Devices that compute with the same part of a layer's weights: its data and its context ones."""
         return self.stage_devices // layer.tensor
+
+    def data_degree(self, layer: LayerStrategy) -> int:
+        return self.replicas(layer) // self.context
 
     def micro_batch_size(self, layer: LayerStrategy) -> int:
         """Samples that one data replica of the layer holds at once."""
@@ -80,6 +96,8 @@ class Strategy:
             runs = [(count, len(list(run))) for count, run in itertools.groupby(self.stage_layers)]
             division = "+".join(f"{n}x{count}" if n > 2 else "+".join([str(count)] * n) for count, n in runs)
             parts.append(f"pipeline {self.pipeline} ({self.schedule}, layers {division})")
+        if self.context > 1:
+            parts.append(f"context {self.context} ({self.context_method})")
         shared = self.pipeline > 1 and not runnable(self)[1]
         layers = [self.layers[slot[0]] for slot in self.slots()] if shared else self.layers
         for layer, run in itertools.groupby(enumerate(layers), key=lambda pair: pair[1]):

@@ -6,6 +6,8 @@
 | 1     | S                    | P                    | B                   |
 | 2     | S                    | S                    | B                   |
 | 3     | S                    | S                    | S, gathered at use  |
+
+A weight's data axis is its ZeRO group, which may hold context devices too. Between groups everything is as in stage 0.
 """
 
 import dataclasses
@@ -33,6 +35,7 @@ class ShardedParameter:
     """With zeros added so that it splits evenly. Their gradient is zero, so they stay zero."""
     master: Placement
     layout: Layout
+    """As `Layout.of_weights` gives it."""
     zero: int
     local: int
     """The values of one layer's master weight that a device holds."""
@@ -97,7 +100,7 @@ class ShardedParameter:
         replicated = [
             axes for name, axes in self.layout.axes.items() if name in partial and getattr(self.master, name) == B
         ]
-        return sbp.convert(total, sum(replicated, ()), P, B)
+        return sbp.convert(total, sum(replicated, self.layout.copies), P, B)
 
     def _gather(self, weight: jax.Array) -> jax.Array:
         if not isinstance(split := self.master.data, Split):
@@ -118,14 +121,16 @@ def place(
 ) -> ShardedParameter:
     """Place a parameter. A tensor-split dimension is padded until each device's share is a multiple of `tile`."""
     rank, padded = len(declared.shape), list(declared.shape)
+    # Vectors stay whole: they are a thousandth of the model, and each would cost a collective of its own.
+    is_split = bool(zero and layout.of_weights.data and rank > 1)
+    layout = (layout if is_split else dataclasses.replace(layout, copies=())).of_weights
     ranks, replicas = (math.prod(mesh_shape[axis] for axis in axes) for axes in (layout.tensor, layout.data))
     tensor: Sbp = B
     if isinstance(split := declared.placement.tensor, Split):
         tensor = S(split.dimension - rank)
         padded[split.dimension] = _round_up(padded[split.dimension], tile * ranks)
     data: Sbp = B
-    # Vectors stay whole: they are a thousandth of the model, and each would cost a collective of its own.
-    if zero and layout.data and rank > 1:
+    if is_split:
         free = [dimension for dimension in range(-rank, 0) if S(dimension) != tensor]
         data = S(next((dimension for dimension in free if padded[dimension] >= replicas), free[0]))
         padded[data.dimension] = _round_up(padded[data.dimension], replicas)

@@ -13,9 +13,9 @@ from jaxgpt.model.attention import AttentionChoice, choose_attention, training_c
 logger = logging.getLogger(__name__)
 
 
-def checked_attention(config: Config, mesh: Mesh, capability: float | None) -> AttentionChoice:
+def checked_attention(config: Config, mesh: Mesh, capability: float | None, context: int = 1) -> AttentionChoice:
     """Every process of the mesh calls this. If a kernel fails on one, all of them pass over it."""
-    choice = choose_attention(config, capability)
+    choice = choose_attention(config, capability, context=context)
     own = processes.own_devices(mesh)
     if not choice.kernel.needs_check or not own:
         return choice
@@ -24,7 +24,7 @@ def checked_attention(config: Config, mesh: Mesh, capability: float | None) -> A
     if not faults:
         return dataclasses.replace(choice, reason=f"{choice.reason}; it passed its check on this GPU")
     name = choice.kernel.name
-    fallback = choose_attention(config, capability, {name: f"{name} attention failed its check"})
+    fallback = choose_attention(config, capability, {name: f"{name} attention failed its check"}, context)
     logger.warning(
         "In its check on the GPU of process %d, %s attention %s. The slower %s attention runs in its place.",
         *(min(faults), name, faults[min(faults)], fallback.kernel.name),

@@ -89,11 +89,11 @@ class Objective:
 
         means = {"live_tokens": batches.live_tokens}
         if batches.max_logit:
-            means[MAX_LOGIT] = sbp.maximum(sums.pop(MAX_LOGIT), (STAGE, *storage.vocabulary.data))
+            means[MAX_LOGIT] = sbp.maximum(sums.pop(MAX_LOGIT), (STAGE, *storage.vocabulary.replicas))
         if batches.activation_rms:
             means |= activation_rms(sbp.convert(sums.pop(SQUARES), storage.mesh.axis_names, P, B) / scale)
         for name, part in sums.items():
-            axes = storage.mesh.axis_names if name in from_layers else (STAGE, *storage.vocabulary.data)
+            axes = storage.mesh.axis_names if name in from_layers else (STAGE, *storage.vocabulary.replicas)
             means[name] = sbp.convert(part, axes, P, B) / (
                 scale * from_layers[name] if name.startswith("metric/") else scale
             )
@@ -144,6 +144,7 @@ class LocalBatch:
         self.layout, self.boundary, self.scale, self.trains = storage.vocabulary, boundary, scale, trains
         self.layouts = dict.fromkeys([self.layout, *(segment.layout for segment in storage.segments)])
         ids = marks.ids_of(batch.tokens) if self.config.data.chat else batch.tokens
+        # Every context device has the tokens of whole rows, since documents and positions depend on all before them.
         self.batch, self.inputs, self.labels = batch, ids[..., :-1], ids[..., 1:]
         self.micro_batch_rows = objective.strategy.global_batch_size // objective.strategy.micro_batches
         self.loss_names, self.own_loss = ["loss"], None
@@ -198,7 +199,7 @@ class LocalBatch:
         return live & marks.scored(self.batch.tokens[m], eod) if data.chat or data.eod_mask_loss else live
 
     def _token_weights(self, m: Index) -> jax.Array:
-        return self._is_live(m) * (self.scale / jnp.maximum(self.live_tokens, 1))
+        return self.layout.own_positions(self._is_live(m)) * (self.scale / jnp.maximum(self.live_tokens, 1))
 
     def _context(self, m: Index, layout: Layout) -> Context:
         def moved(x: jax.Array) -> jax.Array:
@@ -208,6 +209,7 @@ class LocalBatch:
         if data.masks_documents or data.reset_position_ids:
             inputs = moved(self.batch.tokens[m][:, :-1])
             arrays["documents"], positions = documents_and_positions(inputs, data, self.objective.eod_token)
+        positions, arrays = jax.tree.map(layout.own_positions, (positions, arrays))
         if self.trains:
             samples = self.batch.first_sample + self._row_numbers(m, layout).astype(jnp.uint32)
             arrays["keys"] = sample_keys(self.config.train.seed, samples)
@@ -217,7 +219,8 @@ class LocalBatch:
 
     def _embed(self, weights: Tree, m: Index) -> jax.Array:
         with jax.named_scope("embedding"):
-            x = self.gpt.embedding.bind(weights)(self.inputs[m], self._context(m, self.layout))
+            tokens = self.layout.own_positions(self.inputs[m])
+            x = self.gpt.embedding.bind(weights)(tokens, self._context(m, self.layout))
         return self.layout.move(x, self.boundary)
 
     def _features(self, norm: Tree, x: jax.Array, m: Index) -> jax.Array:
@@ -239,8 +242,8 @@ class LocalBatch:
 
     def _score(self, features: jax.Array, m: Index, d_table: jax.Array | None) -> tuple[Sums, Tree]:
         model, axes, weights = self.config.model, self.layout.tensor, self._token_weights(m)
-        extras = self.own_loss, self.z_loss, self.max_logit
-        sums, gradients = weighted_loss(features, self._table(), self.labels[m], weights, model, axes, d_table, *extras)
+        labels, extras = self.layout.own_positions(self.labels[m]), (self.own_loss, self.z_loss, self.max_logit)
+        sums, gradients = weighted_loss(features, self._table(), labels, weights, model, axes, d_table, *extras)
         return dict(zip(self.loss_names, sums, strict=True)), gradients
 
 

@@ -67,7 +67,7 @@ class Trainer:
         self.device = self.mesh.devices.flat[0]
         self._capability = compute_capability(self.device)
         require_fp8_hardware(config, self.device.device_kind, self._capability)
-        self.attention = checked_attention(config, self.mesh, self._capability)
+        self.attention = checked_attention(config, self.mesh, self._capability, strategy.context)
         rows = max(map(strategy.micro_batch_size, strategy.layers))
         self.unrolling = choose_unrolling(config, strategy.pipeline, rows, self._capability is not None)
         self.storage = Storage(Gpt(config.model), strategy, self.mesh)

@@ -1,10 +1,12 @@
 """The strategy that a config's keys describe, and whether a model can run under a strategy."""
 
 import dataclasses
+import math
 
 from jaxgpt.config import SETTINGS, Config, ModelConfig
 from jaxgpt.config.limits import MOST_PIPELINED
 from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
+from jaxgpt.model.attention import attention_calls
 from jaxgpt.model.counts import require_tensor_degree
 from jaxgpt.model.gpt import Gpt
 from jaxgpt.parallel.strategy import (
@@ -34,24 +36,43 @@ def strategy_from_config(config: Config, devices: int) -> Strategy:
             )
         stage_layers = tuple(map(int, counts))
     layer = LayerStrategy(parallel.tensor, parallel.strided, parallel.sequence, parallel.zero, parallel.recompute)
+    layer = dataclasses.replace(layer, zero_group=parallel.zero_group)
     kept = dataclasses.replace(layer, recompute="none")
     recomputed = model.num_layers if parallel.recompute_layers is None else parallel.recompute_layers
     vocabulary_zero = 3 if parallel.vocab_zero3 else min(parallel.zero, 2)
+    vocabulary = dataclasses.replace(kept, tensor=parallel.vocab_tensor, zero=vocabulary_zero)
+    if parallel.zero_group and not (parallel.zero or vocabulary_zero):
+        raise UserError("parallel.zero_group groups what ZeRO splits. Set parallel.zero to 1, 2 or 3, or unset it.")
+    # With a larger tensor degree, the vocabulary has fewer replicas than a group may hold.
+    group = parallel.zero_group
+    if group and parallel.zero:
+        group = math.gcd(group, devices // parallel.pipeline // parallel.vocab_tensor)
     strategy = Strategy(
         devices=devices,
         layers=tuple(layer if j < recomputed else kept for count in stage_layers for j in range(count)),
-        vocabulary=dataclasses.replace(kept, tensor=parallel.vocab_tensor, zero=vocabulary_zero),
+        vocabulary=dataclasses.replace(vocabulary, zero_group=group),
         global_batch_size=config.train.global_batch_size,
         micro_batches=1,
         stage_layers=stage_layers,
         pipeline=parallel.pipeline,
         schedule=parallel.schedule,
         domino=domino_pieces(parallel.domino, parallel.tensor),
+        context=parallel.context,
     )
+    strategy = with_context_method(strategy, model, parallel.context_method)
     _check_layout(strategy, model)
     strategy = dataclasses.replace(strategy, micro_batches=_micro_batches(config, strategy))
     _check_batch(strategy)
     return strategy
+
+
+def with_context_method(strategy: Strategy, model: ModelConfig, method: str) -> Strategy:
+    """`method` may be `auto`. An all-to-all sends the least, unless it has to repeat the keys and values."""
+    if method == "auto" and strategy.context > 1:
+        groups = math.gcd(*(call.groups for call in attention_calls(model, "fp32", False)))
+        is_even = all(groups % (layer.tensor * strategy.context) == 0 for layer in strategy.layers)
+        method = "all_to_all" if is_even else "ring"
+    return dataclasses.replace(strategy, context_method=method)
 
 
 def check_strategy(strategy: Strategy, model: ModelConfig) -> None:
@@ -92,11 +113,39 @@ def _check_layout(strategy: Strategy, model: ModelConfig) -> None:
             f"parallel.vocab_tensor={degree} does not divide the devices of a stage, {strategy.stage_devices}. "
             f"Use {nearest(degree, divisors(strategy.stage_devices))}."
         )
-    for layer in (*strategy.layers, strategy.vocabulary):
-        if layer.sequence and model.seq_length % layer.tensor:
+    _check_context(strategy, model)
+    for layer in dict.fromkeys((*strategy.layers, strategy.vocabulary)):
+        if layer.sequence and model.seq_length % (sharers := layer.tensor * strategy.context):
+            keys = (
+                "parallel.sequence and parallel.context split" if strategy.context > 1 else "parallel.sequence splits"
+            )
             raise UserError(
-                f"parallel.sequence splits model.seq_length={model.seq_length} over {layer.tensor} devices. "
-                f"Use a length of {nearest_multiples(model.seq_length, layer.tensor)}."
+                f"{keys} model.seq_length={model.seq_length} over {sharers} devices. "
+                f"Use a length of {nearest_multiples(model.seq_length, sharers)}."
+            )
+        if layer.zero_group and (replicas := strategy.replicas(layer)) % layer.zero_group:
+            raise UserError(
+                f"parallel.zero_group={layer.zero_group} does not divide the {replicas} data and context replicas "
+                f"of the weights. Use {nearest(layer.zero_group, divisors(replicas))}."
+            )
+
+
+def _check_context(strategy: Strategy, model: ModelConfig) -> None:
+    if (degree := strategy.context) == 1:
+        return
+    left = math.gcd(*map(strategy.replicas, (*strategy.layers, strategy.vocabulary)))
+    if left % degree or model.seq_length % degree:
+        raise UserError(
+            f"parallel.context={degree} must divide both model.seq_length={model.seq_length} and the devices that "
+            f"pipeline and tensor parallelism leave, {left}. "
+            f"Use {nearest(degree, divisors(math.gcd(left, model.seq_length)))}."
+        )
+    if strategy.context_method == "all_to_all":
+        heads = math.gcd(*(call.heads for call in attention_calls(model, "fp32", False)))
+        if each := next((heads // s.tensor for s in strategy.layers if heads // s.tensor % degree), None):
+            raise UserError(
+                f"parallel.context_method=all_to_all can't share a tensor rank's {each} attention heads among "
+                f"parallel.context={degree} devices. Use `ring`, which serves any degree, or `auto`."
             )
 
 
@@ -139,7 +188,7 @@ def _micro_batches(config: Config, strategy: Strategy) -> int:
     if train.accumulation_steps is not None:
         return train.accumulation_steps
     # A layer keeps about ten values for each channel of each token.
-    values = 10 * model.num_layers * model.seq_length * model.hidden_size / layer.tensor
+    values = 10 * model.num_layers * model.seq_length * model.hidden_size / (layer.tensor * strategy.context)
     sample_bytes = values * (4 if train.precision == "fp32" else 2) * (2 if strategy.pipeline > 1 else 1)
     wanted = batch / replicas * sample_bytes / _DEFAULT_ACTIVATION_BYTES
     if strategy.pipeline > 1:

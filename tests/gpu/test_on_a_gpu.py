@@ -21,11 +21,12 @@ pytestmark = [
     [
         "kernels flash flash-dropout flash-documents flash-everything flash-fp16-head-80 flash-head-256",
         "kernels cudnn cudnn-documents-window",
+        "kernels ring-cudnn ring-cudnn-documents-window ring-flash ring-flash-everything",
         "kernels fp8-hybrid fp8-e4m3",
         "numerics",
         "training",
     ],
-    ids=["flash", "cudnn", "fp8", "step", "train-save-resume"],
+    ids=["flash", "cudnn", "ring", "fp8", "step", "train-save-resume"],
 )
 def test_on_a_gpu(command):
     part, *cases = command.split()
@@ -33,6 +34,7 @@ def test_on_a_gpu(command):
     environment = {name: value for name, value in os.environ.items() if name not in hurried}
     words = [sys.executable, ROOT / "benchmarks" / f"gpu_{part}.py", *cases]
     environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     done = subprocess.run(words, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     if all("left out" in line for line in done.stdout.splitlines()[1:]):

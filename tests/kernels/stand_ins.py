@@ -50,7 +50,9 @@ def _logits(spec, q, k):
 
 
 def _dropped(spec, x, hashes):
-    return x if hashes is None else drop(x, spec.dropout, fold(hashes[..., None], jnp.arange(x.shape[-1])))
+    return (
+        x if hashes is None else drop(x, spec.dropout, fold(hashes[..., None], spec.stride * jnp.arange(x.shape[-1])))
+    )
 
 
 @jax.named_scope("flash_forward")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxgpt.kernels.attention import BLOCKWISE, KERNELS, Blockwise
-from jaxgpt.kernels.blockwise import blockwise_attention
+from jaxgpt.kernels.blockwise import blockwise_passes
 from jaxgpt.kernels.check import find_fault
 from jaxgpt.kernels.spec import AttentionSpec
 from tests.kernels.reference import dense_attention
@@ -46,14 +46,14 @@ def with_gradients(attend, dtype=np.float32):
 )
 def test_blockwise_attention_matches_the_dense_formula(block, features, masks):
     spec = dataclasses.replace(SPEC, **features)
-    found = with_gradients(lambda *qkv: blockwise_attention(spec, *qkv, *masks, block=block))
+    found = with_gradients(lambda *qkv: blockwise_passes(block)(spec, *qkv, *masks or (None, None)))
     assert largest_difference(found, with_gradients(lambda *qkv: dense_attention(spec, *qkv, *masks))) < 1e-5
 
 
 def test_blockwise_memory_is_linear_in_the_length():
     def temporary_bytes(length):
         x = jax.ShapeDtypeStruct((1, length, 2, 16), jnp.float32)
-        gradient = jax.jit(jax.grad(lambda *qkv: blockwise_attention(SPEC, *qkv).sum(), (0, 1, 2)))
+        gradient = jax.jit(jax.grad(lambda *qkv: blockwise_passes()(SPEC, *qkv, None, None).sum(), (0, 1, 2)))
         return gradient.lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(32768) <= 4 * temporary_bytes(8192)

@@ -16,15 +16,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxgpt.cluster.runtime import GPU_OPTIONS
 from jaxgpt.cluster.targets import Target
 from jaxgpt.explain.compiling import WITHOUT_DRIVER
-from jaxgpt.kernels.flash import BLOCK, LARGEST_HEAD, flash_attention, padded_head_size
+from jaxgpt.kernels.flash import BLOCK, LARGEST_HEAD, flash_passes, padded_head_size
 from jaxgpt.kernels.flash.ranges import key_ranges, query_ranges
-from jaxgpt.kernels.spec import DTYPES, AttentionSpec
+from tests.kernels.one_device import ring_on_one_device
+from tests.kernels.problems import EVERYTHING, TOLERANCE, errors, problem, run, with_gradients
 from tests.kernels.reference import dense_attention
 from tests.kernels.stand_ins import stand_in_for_flash
 
-TOLERANCE = {"bf16": 1e-2, "fp16": 1.5e-3}
-FEATURES = {"documents": True, "window": 135, "softcap": 2.0, "dropout": 0.2, "scale": 0.2}
-EVERYTHING = FEATURES | {"rows": 2, "heads": 4, "groups": 2}
+flash_attention = flash_passes()
 CASES = {
     "causal": {},
     "one token past a block": {"length": BLOCK + 1},
@@ -44,33 +43,6 @@ CASES = {
 }
 
 
-def problem(rows=1, length=150, heads=1, groups=1, size=64, precision="bf16", scale=None, **features):
-    """A spec, and (q, k, v, the output's gradient, documents, dropout keys)."""
-    spec = AttentionSpec(size, length, precision, scale or size**-0.5, **features)
-    random = np.random.default_rng(0)
-    shapes = [(rows, length, n, size) for n in (heads, groups, groups, heads)]
-    # The first row has a document of one token, then a long one; the others have many short ones.
-    opens = random.random((rows, length)) < 0.05
-    opens[0], opens[:, 0] = np.isin(np.arange(length), [20, 21, length - 8]), False
-    documents = opens.cumsum(axis=1, dtype=np.int32) if spec.documents else None
-    keys = random.integers(2**32, size=(rows, heads), dtype=np.uint32) if spec.dropout else None
-    return spec, (*(random.normal(size=shape).astype(DTYPES[precision]) for shape in shapes), documents, keys)
-
-
-def with_gradients(attend, spec, q, k, v, d_output, documents, keys):
-    output, back = jax.vjp(lambda q, k, v: attend(spec, q, k, v, documents, keys), q, k, v)
-    return output, *back(d_output.astype(output.dtype))
-
-
-def run(attend, spec, arrays):
-    return [np.asarray(x, np.float32) for x in jax.jit(partial(with_gradients, attend, spec))(*arrays)]
-
-
-def errors(results, expected):
-    """For the output and each gradient, the largest difference as a share of the largest value."""
-    return np.array([np.abs(a - b).max() / np.abs(b).max() for a, b in zip(results, expected, strict=True)])
-
-
 def assert_matches_dense(attend, case):
     spec, arrays = problem(**CASES[case])
     found = errors(run(attend, spec, arrays), run(dense_attention, spec, arrays))
@@ -84,7 +56,7 @@ def interpreted():
         pytest.skip("Pallas's interpreter runs these kernels only from JAX 0.12.1")
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-    return partial(flash_attention, interpret=InterpretGPUParams(detect_races=True, on_race="raise"))
+    return flash_passes(InterpretGPUParams(detect_races=True, on_race="raise"))
 
 
 @pytest.mark.interpreted
@@ -108,6 +80,11 @@ def test_masked_blocks_are_never_read(interpreted, window, by_block, poisoned, c
     assert all(np.isnan(x[:, blocks == poisoned]).all() for x in results)
     found = errors(*([x[:, np.isin(blocks, clean)] for x in xs] for xs in (results, expected)))
     assert (found < TOLERANCE["bf16"]).all(), found
+
+
+@pytest.mark.interpreted
+def test_the_kernels_match_dense_attention_in_a_ring(interpreted):
+    assert_matches_dense(ring_on_one_device(interpreted, 2), "everything")
 
 
 @pytest.mark.interpreted
@@ -157,7 +134,7 @@ def test_ranges_visit_and_mask_exactly_the_tiles_that_need_it(window, packed):
     gap = places[:, None] - places
     visible = (gap >= 0) & (gap < (window or np.inf)) & (documents[:, :, None] == documents[:, None])
     for find, seen, furthest in [(key_ranges, visible, np.nanmin), (query_ranges, visible.swapaxes(1, 2), np.nanmax)]:
-        ranges = find(rows, len(places), window, documents if packed else None)
+        ranges = find(rows, len(places), window, *[documents if packed else None] * 2)
         tiles = seen.reshape(rows, blocks, BLOCK, blocks, BLOCK)
         np.testing.assert_array_equal(ranges.bounds, furthest(np.where(seen, places, np.nan), axis=2))
         np.testing.assert_array_equal(ranges.steps, tiles.any(axis=(2, 4)).sum(axis=2))

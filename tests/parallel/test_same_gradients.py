@@ -71,6 +71,10 @@ CASES = [
     case("per-layer", "llama", 8, steps=2, strategy=EVERY_LAYER_DIFFERENT),
     case("per-layer-pipeline", "gpt2", 8, steps=3, pipeline=2, strategy=MIXED_STAGES),
     case("3d", "gemma", 8, steps=3, pipeline=2, tensor=2, zero=3, sequence=True, recompute="selective"),
+    case("context2-ring", "olmo", 4, context=2, context_method="ring", tensor=2, sequence=True, zero=3, domino=2),
+    case("context3-ring", "gemma", 6, steps=2, context=3, zero=2, zero_group=3, unroll=True),
+    case("context4-all-to-all", "gpt2", 8, context=4, zero=3, zero_group=2, recompute="full"),
+    case("context2-all-to-all-3d", "llama", 8, steps=3, context=2, tensor=2, pipeline=2, sequence=True, zero=1),
     case("tensor4", "olmo", 8, tensor=4, zero=1, domino=2),
 ]
 EACH_LAYOUT = {

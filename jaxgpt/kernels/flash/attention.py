@@ -1,14 +1,14 @@
-"""What surrounds the kernels: padding, the ranges and dropout keys that they read, and the rule for the gradient."""
+"""What surrounds the kernels: padding, and the ranges and dropout keys that they read."""
 
+import math
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
-from jaxgpt.kernels.dropout import fold
 from jaxgpt.kernels.flash.ranges import BLOCK, key_ranges, query_ranges
+from jaxgpt.kernels.passes import Masks, Passes
 from jaxgpt.kernels.spec import AttentionSpec
 
 LARGEST_HEAD = 256
@@ -22,19 +22,12 @@ def padded_head_size(size: int) -> int:
     return size + -size % _WGMMA_DEPTH
 
 
-def flash_attention(
-    spec: AttentionSpec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    documents: jax.Array | None,
-    keys: jax.Array | None,
-    interpret: Any = None,
-) -> jax.Array:
-    """Causal attention over the arrays that `AttentionSpec` describes. `interpret` is passed on to Pallas.
+def flash_passes(interpret: Any = None) -> Passes:
+    """`interpret` is passed on to Pallas."""
+    return Passes(partial(_forward, interpret), partial(_backward, interpret))
 
-    The output and its log-sum-exp are named "attention", for a checkpoint policy to keep.
-    """
+
+def _require_servable(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array) -> None:
     rows, _, heads, size = q.shape
     if q.dtype not in (jnp.bfloat16, jnp.float16) or not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"Flash attention takes all bf16 or all fp16, not {q.dtype}, {k.dtype} and {v.dtype}.")
@@ -46,7 +39,6 @@ def flash_attention(
         raise ValueError(f"Flash attention takes at most {_GRID_LIMIT} rows and heads, not {rows} and {heads}.")
     if spec.scale <= 0:
         raise ValueError(f"Flash attention takes a positive scale, not {spec.scale}.")
-    return _attention(spec, interpret, q, k, v, documents, keys if spec.dropout else None)
 
 
 def _pad(x: jax.Array) -> jax.Array:
@@ -55,53 +47,35 @@ def _pad(x: jax.Array) -> jax.Array:
     return jnp.pad(x, [(0, 0), (0, -length % BLOCK), (0, 0), (0, padded_head_size(size) - size)])
 
 
-def _pad_positions(x: jax.Array, mode: str = "constant") -> jax.Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % BLOCK)], mode)
+def _pad_positions(x: Any, mode: str = "constant") -> Any:
+    return None if x is None else jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % BLOCK)], mode)
 
 
-def _mask(spec: AttentionSpec, q: jax.Array, documents: jax.Array | None) -> tuple[int, int, int | None, Any]:
+def _mask(spec: AttentionSpec, q: jax.Array, masks: Masks) -> tuple[int, int, int | None, Any, Any]:
     """The arguments of `key_ranges` and `query_ranges`. The padding joins the last document."""
-    rows, length = q.shape[:2]
-    return rows, length + -length % BLOCK, spec.window, None if documents is None else _pad_positions(documents, "edge")
+    (rows, length), (asking, asked) = q.shape[:2], (_pad_positions(x, "edge") for x in masks[:2])
+    return rows, length + -length % BLOCK, spec.window, asking, asked
 
 
-def _query_hashes(keys: jax.Array | None, length: int) -> jax.Array | None:
-    """`fold(key, i)` as [rows, heads, padded length], which leaves a kernel only `j` to fold in."""
-    return None if keys is None else fold(keys[..., None], jnp.arange(length + -length % BLOCK))
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attention(
-    spec: AttentionSpec, interpret: Any, q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any
-) -> jax.Array:
-    return _forward(spec, interpret, q, k, v, documents, keys)[0]
-
-
-def _forward(
-    spec: AttentionSpec, interpret: Any, q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, keys: Any
-) -> Any:
+def _forward(interpret: Any, spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks) -> Any:
     from jaxgpt.kernels.flash import forward, scores
 
+    _require_servable(spec, q, k, v)
     _, length, _, size = q.shape
-    inputs = scores.Inputs(_pad(q), _pad(k), _pad(v), hashes=_query_hashes(keys, length))
-    output, lse = forward.attend(spec, inputs, key_ranges(*_mask(spec, q, documents)), interpret)
-    output = checkpoint_name(output[:, :length, :, :size], "attention")
-    lse = checkpoint_name(lse[..., :length], "attention")
-    return output, (q, k, v, documents, keys, output, lse)
+    inputs = scores.Inputs(_pad(q), _pad(k), _pad(v), hashes=_pad_positions(masks.hashes))
+    output, lse = forward.attend(spec, inputs, key_ranges(*_mask(spec, q, masks)), interpret)
+    return output[:, :length, :, :size], lse[..., :length] * math.log(2)
 
 
-def _backward(spec: AttentionSpec, interpret: Any, kept: Any, d_output: jax.Array) -> Any:
+def _backward(
+    interpret: Any, spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, *rest: jax.Array
+) -> Any:
     from jaxgpt.kernels.flash import backward, scores
 
-    q, k, v, documents, keys, output, lse = kept
-    _, length, _, size = q.shape
+    (output, lse, d_output), (_, length, _, size) = rest, q.shape
     delta = (d_output.astype(jnp.float32) * output).sum(axis=-1).swapaxes(1, 2)
-    lse, delta, hashes = _pad_positions(lse), _pad_positions(delta), _query_hashes(keys, length)
-    inputs = scores.Inputs(_pad(q), _pad(k), _pad(v), _pad(d_output), lse, delta, hashes)
-    mask = _mask(spec, q, documents)
+    vectors = map(_pad_positions, (lse * math.log2(math.e), delta, masks.hashes))
+    inputs, mask = scores.Inputs(_pad(q), _pad(k), _pad(v), _pad(d_output), *vectors), _mask(spec, q, masks)
     dq = backward.query_gradient(spec, inputs, key_ranges(*mask), interpret)
     dk, dv = backward.key_value_gradients(spec, inputs, query_ranges(*mask), interpret)
-    return *(x[:, :length, :, :size] for x in (dq, dk, dv)), None, None
-
-
-_attention.defvjp(_forward, _backward)
+    return tuple(x[:, :length, :, :size] for x in (dq, dk, dv))

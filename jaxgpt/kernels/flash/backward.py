@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgpt.kernels.dropout import drop, fold
+from jaxgpt.kernels.dropout import drop
 from jaxgpt.kernels.flash import mosaic
 from jaxgpt.kernels.flash.mosaic import PER_COLUMN, PER_ROW, Ref, by_column, by_row, span
 from jaxgpt.kernels.flash.ranges import BLOCK, WIDEST_FOR_ONE_WALK, Ranges
-from jaxgpt.kernels.flash.scores import Inputs, Walk, exponent_scale
+from jaxgpt.kernels.flash.scores import Inputs, Walk, dropout_hashes, exponent_scale
 from jaxgpt.kernels.spec import AttentionSpec
 
 
@@ -63,7 +63,7 @@ def _dq_kernel(
         products, d_weights = mosaic.tile_products((q, k), (d_output, v))
         scores = walk.scores(spec, products, n)
         weights = jnp.exp2(scores * exponent_scale(spec) - by_row(lse))
-        hashes = fold(by_row(query_hashes[0]), mosaic.positions(walk.other(n), 1)) if query_hashes else None
+        hashes = dropout_hashes(spec, by_row(query_hashes[0]), walk.other(n), 1) if query_hashes else None
         d_scores = weights * (_dropped(spec, d_weights, hashes) - by_row(delta))
         return mosaic.add_products(totals, (_through_cap(spec, d_scores, scores), k))
 
@@ -91,7 +91,7 @@ def _dkv_kernel(
         scores = walk.scores(spec, products, n)
         lse, delta, *query_hashes = (by_column(mosaic.load(x, PER_COLUMN)) for x in vectors)
         weights = jnp.exp2(scores * exponent_scale(spec) - lse)
-        hashes = fold(query_hashes[0], mosaic.positions(block, 0)) if query_hashes else None
+        hashes = dropout_hashes(spec, query_hashes[0], block, 0) if query_hashes else None
         pairs = {"dv": (_dropped(spec, weights, hashes), d_output)}
         if d_weights:
             pairs["dk"] = _through_cap(spec, weights * (_dropped(spec, d_weights[0], hashes) - delta), scores), q

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgpt.kernels.dropout import drop, fold
+from jaxgpt.kernels.dropout import drop
 from jaxgpt.kernels.flash import mosaic
 from jaxgpt.kernels.flash.mosaic import PER_ROW, Ref, by_row, span
 from jaxgpt.kernels.flash.ranges import BLOCK, Ranges
-from jaxgpt.kernels.flash.scores import Inputs, Walk, exponent_scale
+from jaxgpt.kernels.flash.scores import Inputs, Walk, dropout_hashes, exponent_scale
 from jaxgpt.kernels.spec import AttentionSpec
 
 
@@ -40,12 +40,12 @@ def _kernel(
         (n,), (largest, total, mixed) = indices, carry
         (products,) = mosaic.tile_products((q, k))
         scores = walk.scores(spec, products, n)
-        # Every query sees itself at step 0. From then on the maximum is finite, even where a tile's row is all masked.
+        # A query that sees any key sees one at step 0. Its maximum is then finite, even where a row is all masked.
         new_largest = jnp.maximum(largest, scores.max(axis=1) * scale)
         weights, fade = jnp.exp2(scores * scale - by_row(new_largest)), jnp.exp2(largest - new_largest)
         total = fade * total + weights.sum(axis=1)
         if hashes is not None:
-            weights = drop(weights, spec.dropout, fold(by_row(hashes), mosaic.positions(walk.other(n), 1)))
+            weights = drop(weights, spec.dropout, dropout_hashes(spec, by_row(hashes), walk.other(n), 1))
         (mixed,) = mosaic.add_products([mixed * by_row(fade, size)], (weights, v))
         return new_largest, total, mixed
 

@@ -4,7 +4,8 @@ Causality, a window and documents each leave a token one unbroken run of positio
 So one number for each token describes all three, and a block's work is a walk away from the diagonal.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,20 +28,20 @@ class Ranges(NamedTuple):
     """[rows, blocks]: steps 1 to this one, inclusive, meet tiles with nothing to mask."""
 
 
-def key_ranges(rows: int, length: int, window: int | None, documents: jax.Array | None) -> Ranges:
-    """The keys that each query sees. `length` is a multiple of the block."""
+def key_ranges(rows: int, length: int, window: int | None, query_documents: Any, key_documents: Any) -> Ranges:
+    """The keys that each query sees. `length` is a multiple of the block. A run is empty if its bound lies ahead."""
     positions = lax.broadcasted_iota(jnp.int32, (rows, length), 1)
     first = jnp.maximum(positions - min(window or length, length) + 1, 0)
-    if documents is not None:
-        opens = documents != jnp.roll(documents, 1, axis=1)
-        first = jnp.maximum(first, lax.cummax(jnp.where(opens, positions, 0), axis=1))
+    if query_documents is not None:
+        opening = jax.vmap(partial(jnp.searchsorted, method="scan_unrolled"))(key_documents, query_documents)
+        first = jnp.maximum(first, opening)
     # Bounds never fall, so a block's first query sees furthest back, and its last the least far.
-    behind = positions[:, ::BLOCK, None] - first.reshape(rows, -1, BLOCK)
-    return Ranges(first, 1 + (behind[..., 0] + BLOCK - 1) // BLOCK, jnp.maximum(behind[..., -1], 0) // BLOCK)
+    behind = jnp.maximum(positions[:, ::BLOCK, None] - first.reshape(rows, -1, BLOCK), 0)
+    return Ranges(first, 1 + (behind[..., 0] + BLOCK - 1) // BLOCK, behind[..., -1] // BLOCK)
 
 
-def query_ranges(rows: int, length: int, window: int | None, documents: jax.Array | None) -> Ranges:
+def query_ranges(rows: int, length: int, window: int | None, query_documents: Any, key_documents: Any) -> Ranges:
     """The queries that see each key, which are the keys that it would see if the row were read backwards."""
-    mirrored = key_ranges(rows, length, window, None if documents is None else documents[:, ::-1])
-    bounds, steps, unmasked = (x[:, ::-1] for x in mirrored)
+    mirrored = (None if x is None else -x[:, ::-1] for x in (key_documents, query_documents))
+    bounds, steps, unmasked = (x[:, ::-1] for x in key_ranges(rows, length, window, *mirrored))
     return Ranges(length - 1 - bounds, steps, unmasked)

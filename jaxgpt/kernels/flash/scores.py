@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgpt.kernels.dropout import fold
 from jaxgpt.kernels.flash.mosaic import PER_ROW, by_row, load, positions, span
 from jaxgpt.kernels.flash.ranges import Ranges
 from jaxgpt.kernels.spec import AttentionSpec
@@ -50,6 +51,10 @@ class Walk:
             return jnp.where((low <= other) & (other <= high), scores, -jnp.inf)
 
         return lax.cond((step == 0) | (step > self.unmasked), masked, lambda: scores)
+
+
+def dropout_hashes(spec: AttentionSpec, query_hashes: jax.Array, key_block: jax.Array, key_axis: int) -> jax.Array:
+    return fold(query_hashes, spec.stride * positions(key_block, key_axis))
 
 
 def exponent_scale(spec: AttentionSpec) -> float:
