@@ -107,6 +107,8 @@ def write_galvatron_strategy(strategy: Strategy, path: str | Path) -> None:
         "a strided embedding": strategy.vocabulary.strided,
         "virtual stages": strategy.virtual_stages > 1,
         "Domino": strategy.domino > 1,
+        "context parallelism": strategy.context > 1,
+        "ZeRO groups": any(layer.zero_group for layer in everything),
     }
     if needed := [feature for feature, used in lacks.items() if used]:
         raise UserError(f"Galvatron's format can't state {', '.join(needed)}. Write the strategy in jaxgpt's format.")

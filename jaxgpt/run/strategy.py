@@ -8,7 +8,7 @@ from jaxgpt.cluster.targets import Target
 from jaxgpt.compat.galvatron import is_galvatron_strategy, parse_galvatron_strategy
 from jaxgpt.config import SETTINGS, Config
 from jaxgpt.errors import UserError, divisors
-from jaxgpt.parallel.strategy import Strategy, micro_batch_multiple, runnable
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy, micro_batch_multiple, runnable
 from jaxgpt.train.strategy_file import parse_strategy
 from jaxgpt.util.json_files import naming, read_json_object
 
@@ -35,7 +35,8 @@ def with_files_batch(config: Config) -> Config:
 
 def load_strategy(config: Config, devices: int) -> tuple[Config, Strategy]:
     """A checked strategy, and the config with a strategy file's batch and layout in place of the preset's."""
-    from jaxgpt.train.strategy import check_strategy, strategy_from_config  # they load JAX, which --help must not
+    # They load JAX, which --help must not.
+    from jaxgpt.train.strategy import check_strategy, strategy_from_config, with_context_method
 
     path = config.parallel.strategy
     if path is None:
@@ -47,6 +48,8 @@ def load_strategy(config: Config, devices: int) -> tuple[Config, Strategy]:
             asked = parse_galvatron_strategy(content, devices, config.model.num_layers, flags)
         else:
             asked = parse_strategy(content, devices, config.model.num_layers)
+        if asked.context_method == "auto":
+            asked = with_context_method(asked, config.model, flags.get("parallel.context_method", "auto"))
         strategy, changes = runnable(asked)
         if is_galvatron_strategy(content):
             strategy = _with_equal_micro_batches(strategy)
@@ -90,6 +93,10 @@ def _refuse_contradictions(strategy: Strategy, flags: dict[str, Any], path: str)
             given = ",".join(given.replace(",", " ").split())
         if key == "parallel.recompute" and "parallel.recompute_layers" in flags:
             values -= {"none"}
+        if key == "parallel.context_method" and given == "auto":
+            continue
+        if key == "parallel.zero_group":
+            values = {layer.zero_group or strategy.replicas(layer) for layer in _with_zero(strategy)} or {"no ZeRO"}
         if given is not None and values - {given}:
             clashes.append(f"{key}={given} (the file has {' and '.join(sorted(map(str, values)))})")
     if clashes:
@@ -97,6 +104,11 @@ def _refuse_contradictions(strategy: Strategy, flags: dict[str, Any], path: str)
             f"The strategy file {path} states the layout and the batch, and your settings contradict it: "
             f"{'; '.join(clashes)}. Drop those, or edit the strategy file."
         )
+
+
+def _with_zero(strategy: Strategy) -> list[LayerStrategy]:
+    """The parts that `parallel.zero_group` is about: the layers that have ZeRO, or else the vocabulary if it has."""
+    return [layer for layer in strategy.layers if layer.zero] or [strategy.vocabulary] * bool(strategy.vocabulary.zero)
 
 
 def _as_config_values(strategy: Strategy) -> dict[str, set[Any]]:
@@ -114,7 +126,10 @@ def _as_config_values(strategy: Strategy) -> dict[str, set[Any]]:
         "parallel.tensor": {layer.tensor for layer in layers},
         "parallel.strided": {layer.strided for layer in split},
         "parallel.sequence": {layer.sequence for layer in split},
+        "parallel.context": {strategy.context},
+        "parallel.context_method": {strategy.context_method} if strategy.context > 1 else set(),
         "parallel.zero": {layer.zero for layer in layers},
+        "parallel.zero_group": {layer.zero_group for layer in _with_zero(strategy)},
         "parallel.vocab_tensor": {vocabulary.tensor},
         "parallel.vocab_zero3": {vocabulary.zero == 3},
         "parallel.pipeline": {strategy.pipeline},

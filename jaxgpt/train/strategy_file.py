@@ -19,24 +19,32 @@ VERSION = 1
 
 _LAYER_KEYS = tuple(field.name for field in dataclasses.fields(LayerStrategy))
 _VOCABULARY_KEYS = tuple(key for key in _LAYER_KEYS if key != "recompute")
+_CONTEXT_KEYS = ("context", "context_method")
 
 
 def write_strategy(strategy: Strategy, path: str | Path) -> None:
+    """The keys of context parallelism and of ZeRO groups are left out where unused, since jaxgpt 0.1 refuses them."""
     entries = []
     for layer, run in itertools.groupby(range(len(strategy.layers)), key=strategy.layers.__getitem__):
         numbers = list(run)
-        entries.append(json.dumps({"range": f"{numbers[0]}-{numbers[-1]}", **dataclasses.asdict(layer)}))
+        entries.append(json.dumps({"range": f"{numbers[0]}-{numbers[-1]}", **_entry(layer, _LAYER_KEYS)}))
     content: dict[str, Any] = {"format": FORMAT, "version": VERSION}
     for key in ("devices", "global_batch_size", "micro_batches", "pipeline", "schedule", "stage_layers", "domino"):
         content[key] = getattr(strategy, key)
-    content["vocabulary"] = {key: getattr(strategy.vocabulary, key) for key in _VOCABULARY_KEYS}
+    if strategy.context > 1:
+        content |= {"context": strategy.context, "context_method": strategy.context_method}
+    content["vocabulary"] = _entry(strategy.vocabulary, _VOCABULARY_KEYS)
     lines = [f'  "{key}": {json.dumps(value)},' for key, value in content.items()]
     lines += ['  "layers": [', "    " + ",\n    ".join(entries), "  ]"]
     Path(path).write_text("{\n" + "\n".join(lines) + "\n}\n")
 
 
+def _entry(layer: LayerStrategy, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key in keys if (value := getattr(layer, key)) is not None}
+
+
 def parse_strategy(content: Mapping[str, Any], devices: int, num_layers: int) -> Strategy:
-    """The strategy in a file's JSON, not yet checked against the model's sizes."""
+    """The strategy in a file's JSON, not yet checked against the model's sizes. Its context method may be `auto`."""
     if content.get("format", FORMAT) != FORMAT:
         raise UserError(f"its format is {content['format']!r}, not {FORMAT!r}. Give a file that `jaxgpt plan` wrote.")
     if (version := count("version", content.get("version", VERSION))) > VERSION:
@@ -44,7 +52,7 @@ def parse_strategy(content: Mapping[str, Any], devices: int, num_layers: int) ->
     check_keys(
         content,
         required=("format", "version", "global_batch_size", "micro_batches", "layers"),
-        optional=("devices", "pipeline", "schedule", "stage_layers", "domino", "vocabulary"),
+        optional=("devices", "pipeline", "schedule", "stage_layers", "domino", "vocabulary", *_CONTEXT_KEYS),
     )
     require_devices("devices", content, devices)
     layers = _layers(content["layers"], num_layers)
@@ -70,6 +78,7 @@ def parse_strategy(content: Mapping[str, Any], devices: int, num_layers: int) ->
         pipeline=pipeline,
         schedule=_parallel_value("schedule", content),
         domino=domino_pieces(domino, max(layer.tensor for layer in layers)),
+        **{key: _parallel_value(key, content) for key in _CONTEXT_KEYS},
     )
 
 
@@ -137,7 +146,10 @@ def _layer(entry: Any, required: tuple[str, ...], keys: tuple[str, ...]) -> Laye
     if not isinstance(entry, dict):
         raise UserError(f'it must be an object such as {{"tensor": 2}}, not {entry!r}.')
     check_keys(entry, required, keys)
-    return LayerStrategy(**{key: _parallel_value(key, entry) for key in keys})
+    values = {key: _parallel_value(key, entry) for key in keys}
+    if values["zero_group"] and not values["zero"]:
+        raise UserError("zero_group groups what ZeRO splits. Set zero to 1, 2 or 3, or take zero_group out.")
+    return LayerStrategy(**values)
 
 
 def _parallel_value(key: str, content: Mapping[str, Any]) -> Any:

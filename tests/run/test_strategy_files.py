@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import random
+import re
 
 import pytest
 
@@ -100,6 +101,31 @@ def test_what_is_written_reads_back(write, load, tmp_path):
         assert load_strategy(config, 8) == (config, strategy)
 
 
+@pytest.mark.parametrize("method", ["ring", "all_to_all"])
+def test_context_parallelism_and_zero_groups_read_back(method, load, tmp_path):
+    layers = (LayerStrategy(zero=3, zero_group=4),) * 3 + (LayerStrategy(2, zero=1),)
+    strategy = Strategy(8, layers, LayerStrategy(zero=2, zero_group=2), 32, 2, (4,), context=2, context_method=method)
+    write_strategy(strategy, tmp_path / "s.json")
+    config, read = load()
+    assert read == strategy and load_strategy(config, 8) == (config, strategy)
+    assert (config.parallel.context, config.parallel.context_method) == (2, method)
+    assert load(parallel__context_method="auto")[1] == strategy
+    with pytest.raises(UserError, match=f"context_method=.* .the file has {method}"):
+        load(parallel__context_method={"ring": "all_to_all", "all_to_all": "ring"}[method])
+
+
+def test_a_file_names_no_key_that_it_does_not_need_and_the_first_release_would_refuse(load, tmp_path):
+    write_strategy(load(OURS)[1], tmp_path / "out.json")
+    assert not re.search("context|zero_group", (tmp_path / "out.json").read_text())
+
+
+def test_a_file_may_leave_the_context_method_open(load):
+    content = OURS | {"context": 2, "layers": [{"range": "0-3"}]}
+    assert load(content)[1].context_method == "all_to_all"
+    assert load(content, model__num_query_groups=1)[1].context_method == "ring"
+    assert load(content, parallel__context_method="ring")[1].context_method == "ring"
+
+
 def test_galvatrons_format_refuses_what_it_cannot_hold(load, tmp_path):
     with pytest.raises(UserError, match="can't state ZeRO-1, Domino"):
         write_galvatron_strategy(dataclasses.replace(load(OURS)[1], domino=2), tmp_path / "out.json")
@@ -121,6 +147,8 @@ def test_the_file_replaces_the_presets_layout_and_batch(load):
         {"parallel.tensor": 2},
         {"parallel.pipeline": 2},
         {"parallel.zero": 0},
+        {"parallel.zero_group": 2},
+        {"parallel.context": 2},
         {"parallel.sequence": True},
         {"parallel.recompute": "full"},
         {"parallel.domino": 2},
