@@ -21,6 +21,8 @@ GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_all_reduce_combine_threshold_bytes": _COMBINE_BYTES,
     "xla_gpu_all_gather_combine_threshold_bytes": _COMBINE_BYTES,
     "xla_gpu_reduce_scatter_combine_threshold_bytes": _COMBINE_BYTES,
+    # XLA keeps one permute in flight, so a ring's hop hides behind attention only if its arrays travel as one.
+    "xla_gpu_collective_permute_combine_threshold_bytes": 2**31 - 1,
     "xla_disable_hlo_passes": "rematerialization",
 }
 CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}

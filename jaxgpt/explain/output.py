@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxgpt.errors import counted
 from jaxgpt.explain.inspection import Inspection, Parameter
-from jaxgpt.explain.program import Collective, Operation
+from jaxgpt.explain.program import Collective, Operation, Program
 from jaxgpt.explain.structure import scope_names
 from jaxgpt.model.counts import parameter_count
 from jaxgpt.parallel.schedules import CHUNK, IDLE, MICRO_BATCH, Timetable
@@ -61,6 +61,7 @@ def as_json(step: Inspection) -> dict[str, Any]:
             _fields(collective) | {"overlapped": [matmul.name for matmul in collective.overlapped]}
             for collective in step.program.collectives
         ],
+        "ring_overlap": step.program.ring_overlap(),
         "matmuls": [_fields(matmul) for matmul in step.program.matmuls],
         "copies": [_fields(copy) for copy in step.program.copies],
         "flops": {"model": flops.model, "executed": flops.executed, **vars(flops)},
@@ -96,7 +97,7 @@ def as_text(step: Inspection) -> str:
             f"Layout: {step.strategy}",
         ],
         _parameter_lines(step.parameters),
-        _collective_lines(step.program.collectives),
+        _collective_lines(step.program),
         _pipeline_lines(step.strategy),
         _flop_lines(step),
         [f"Attention: {step.attention.kernel.name} ({step.attention.reason})", f"Layers: {step.unrolling}"],
@@ -119,22 +120,29 @@ def _parameter_lines(parameters: Sequence[Parameter]) -> list[str]:
     return [columns(rows, "<<<<<<<"), "B: every device on that axis has all of it. S(k): split along dimension k."]
 
 
-def _collective_lines(collectives: Sequence[Collective]) -> list[str]:
-    if not collectives:
+def _collective_lines(program: Program) -> list[str]:
+    if not (collectives := program.collectives):
         return ["Collectives: none"]
     alike: dict[tuple[str, ...], list[Collective]] = collections.defaultdict(list)
     for each in collectives:
         members = "pairs" if each.kind == "collective-permute" else len(each.groups[0])
-        over = f"{' + '.join(each.axes)} ({members}){', between hosts' * each.between_hosts}"
-        alike[each.kind, size_text(each.bytes), each.dtype, over, _overlap(each), _whereabouts(each)].append(each)
-    rows = [["Collectives", "times a step", "size", "type", "over (devices)", "overlaps", "where"]]
+        over = f"{each.serves} ({members})", each.link
+        alike[each.kind, size_text(each.bytes), each.dtype, *over, _overlap(each), _whereabouts(each)].append(each)
+    rows = [["Collectives", "times a step", "size", "type", "over (devices)", "link", "overlaps", "where"]]
     for (kind, *rest), group in alike.items():
         runs = [each.runs for each in group if each.runs is not None]
         rows.append([f"  {kind}", f"{sum(runs):,.10g}" if len(runs) == len(group) else "?", *rest])
-    total = sum(each.bytes * (each.runs or 0) for each in collectives)
-    hidden = sum(each.bytes * (each.runs or 0) for each in collectives if each.overlapped)
-    summary = f"{size_text(total)} a step on each device; {hidden / max(total, 1):.0%} of it has compute beside it."
-    return [columns(rows, "<>><<<<"), summary]
+    total, hidden = _step_bytes(collectives), _step_bytes(each for each in collectives if each.overlapped)
+    summary = [f"{size_text(total)} a step on each device; {hidden / max(total, 1):.0%} of it has compute beside it."]
+    if between := _step_bytes(each for each in collectives if each.between_hosts):
+        summary.append(f"{size_text(between)} of it is in collectives that cross the network between hosts.")
+    if (share := program.ring_overlap()) is not None:
+        summary.append(f"{share:.0%} of the bytes that the ring passes on travel beside a call of attention.")
+    return [columns(rows, "<>><<<<<"), *summary]
+
+
+def _step_bytes(collectives: Iterable[Collective]) -> float:
+    return sum(each.bytes * (each.runs or 0) for each in collectives)
 
 
 def _overlap(collective: Collective) -> str:
@@ -237,7 +245,11 @@ def _advice(step: Inspection) -> str:
     if step.peak_bytes <= step.limit_bytes:
         return "The step fits, but a save copies layers that are mixed, interleaved or uneven. Avoid those"
     if step.peak_bytes - step.memory.activations < 0.9 * step.limit_bytes:
+        if step.strategy.micro_batch_size(step.strategy.layers[0]) == 1:
+            return "The state alone fits, but not with one sample. Try a higher parallel.context, or parallel.recompute"
         return "The state alone fits. Try a smaller train.micro_batch_size, or parallel.recompute"
+    if any(layer.zero_group for layer in step.strategy.layers):
+        return "The state leaves no room. Split it further, with a larger parallel.zero_group or parallel.tensor"
     return "The state leaves no room. Split it with parallel.zero, parallel.tensor or parallel.pipeline"
 
 

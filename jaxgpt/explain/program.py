@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxgpt.explain.hlo import Array, Computation, Groups, Instruction, Module, device_groups, numbers, parse_module
-from jaxgpt.explain.structure import Place, StepStructure, is_layer_scope, scope_names
+from jaxgpt.explain.structure import NETWORK, Place, StepStructure, is_layer_scope, scope_names
 from jaxgpt.kernels.attention import KERNELS, AttentionKernel, CustomCall
 from jaxgpt.optim import orthogonalize
 from jaxgpt.train.step import Trainer
@@ -54,10 +54,23 @@ class Collective(Operation):
     """Of the whole array on one device: after an all-gather, before a reduce-scatter."""
     groups: Groups
     axes: tuple[str, ...]
+    """Which of `stage`, `data`, `context` and `tensor` its groups span."""
+    serves: str
+    """The same in words, with `ZeRO group` or `across ZeRO groups` where it spans just those replicas."""
     between_hosts: bool
+    link: str
+    """`network`, or else the link inside a host: `NVLink`, `PCIe`, or `host` where that is unknown."""
     asynchronous: bool = False
     overlapped: tuple[Matmul, ...] = ()
     """What is scheduled between its start and its done."""
+
+    @property
+    def is_the_rings(self) -> bool:
+        return self.kind == "collective-permute" and self.axes == ("context",)
+
+    @property
+    def overlaps_attention(self) -> bool:
+        return any(matmul.attention_kernel for matmul in self.overlapped)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +95,11 @@ class Program:
         if any(matmul.runs is None for matmul in chosen):
             return None
         return sum(matmul.flops * (matmul.runs or 0) for matmul in chosen)
+
+    def ring_overlap(self) -> float | None:
+        """The share of a ring's bytes that travel beside a call of attention. None if there is no ring."""
+        sent = [(each.bytes * (each.runs or 1), each.overlaps_attention) for each in self.collectives if each.is_the_rings]
+        return sum(size for size, hidden in sent if hidden) / sum(size for size, _ in sent) if sent else None
 
 
 def read_program(text: str | Module, trainer: Trainer, smallest_copy: int = 2**20) -> Program:
@@ -147,13 +165,16 @@ class _Reader:
 
     def _collective(self, instruction: Instruction, inputs: list[Array], place: Place) -> Collective:
         kind, groups = instruction.opcode.removesuffix("-start"), device_groups(instruction, self.structure.devices)
+        (axes, serves), link = self.structure.span(groups, instruction.scope, place), self.structure.link(groups)
         return Collective(
             **_common(instruction, max(inputs, key=lambda array: array.bytes), place),
             kind=kind,
             bytes=sum(array.bytes for array in inputs) * (len(groups[0]) if kind == "all-gather" else 1),
             groups=groups,
-            axes=self.structure.axes(groups, instruction.scope, place),
-            between_hosts=self.structure.between_hosts(groups),
+            axes=axes,
+            serves=serves,
+            between_hosts=link == NETWORK,
+            link=link,
         )
 
 

@@ -12,7 +12,7 @@ from jaxgpt.cluster.hardware import Card, find_card
 from jaxgpt.explain.hlo import Computation, Instruction, Module
 from jaxgpt.explain.kernel_bytes import fusion_bytes
 from jaxgpt.explain.program import COLLECTIVES, Matmul, find_matmul, is_muons
-from jaxgpt.explain.structure import Place, StepStructure, scope_names
+from jaxgpt.explain.structure import KERNEL, Place, StepStructure, scope_names
 from jaxgpt.kernels.attention import CallWork
 
 MATMULS, ATTENTION, MUON = "matmuls", "attention", "Muon's orthogonalisation"
@@ -132,7 +132,7 @@ def _traffic_kind(instructions: list[Instruction], place: Place) -> str:
     # Constants and dropout's integers are shared, and keep the scope of their first use.
     own = [each for each in large if each.opcode != "broadcast" and "f" in each.arrays[0].dtype]
     scopes = {name for each in own for name in scope_names(each.scope)}
-    if any(loop.name == "kernel" for loop in place.loops):
+    if any(loop.name == KERNEL for loop in place.loops):
         return ATTENTION
     if kind := next((kind for scope, kind in _KINDS_BY_SCOPE.items() if scope in scopes), None):
         return kind
@@ -141,4 +141,4 @@ def _traffic_kind(instructions: list[Instruction], place: Place) -> str:
         return "stash and weight slices" if is_stash else "copies, casts and splits"
     if opcodes <= _MOVES | {"reduce", "reduce-precision"}:
         return "sums for biases"
-    return ATTENTION if "kernel" in scopes else "norms, residuals and dropout"
+    return ATTENTION if KERNEL in scopes else "norms, residuals and dropout"

@@ -42,7 +42,8 @@ def model_step_time(
     module: Module, program: Program, trainer: Trainer, card: Card, hardware: HardwareProfile
 ) -> StepTime:
     config, strategy = trainer.config, trainer.strategy
-    kernels = price_kernels(module, StepStructure(trainer), Rates.of(card))
+    structure = StepStructure(trainer)
+    kernels = price_kernels(module, structure, Rates.of(card))
     by_kind: dict[str, float] = collections.defaultdict(float)
     for kernel in kernels:
         by_kind[kernel.kind] += kernel.step_seconds
@@ -51,7 +52,7 @@ def model_step_time(
         links, each_run = Links(hardware), {kernel.name: kernel.seconds for kernel in kernels}
         for each in program.collectives:
             kind = MUON if orthogonalize.SCOPE in scope_names(each.scope) else "collectives, where not hidden"
-            by_kind[kind] += _exposed(each, links, each_run)
+            by_kind[kind] += _exposed(each, structure.slowest_group(each.groups, hardware.devices_per_host), links, each_run)
     if strategy.pipeline > 1:
         by_kind["idle pipeline stages"] = _idle_seconds(kernels, strategy)
     if any(kernel.place.in_conditional or any(loop.trips is None for loop in kernel.place.loops) for kernel in kernels):
@@ -63,10 +64,8 @@ def model_step_time(
     )
 
 
-def _exposed(collective: Collective, links: Links, kernel_seconds: dict[str, float]) -> float:
+def _exposed(collective: Collective, group: Group, links: Links, kernel_seconds: dict[str, float]) -> float:
     """Each matmul's time hides only one collective, so it is used up."""
-    ranks = sorted(collective.groups[0])
-    group = Group(len(ranks), max(ranks[1] - ranks[0], 1) if len(ranks) > 1 else 1)
     seconds = links.seconds(_LINKS[collective.kind], collective.bytes, group)
     behind = 0.0
     for matmul in collective.overlapped:

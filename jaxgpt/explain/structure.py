@@ -1,14 +1,21 @@
 """What a compiled step's text leaves out, and its strategy knows: the names of axes, and run-time trip counts."""
 
+import collections
 import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxgpt.cluster.hardware import PCIE_5, find_card
+from jaxgpt.cluster.profile import Group
 from jaxgpt.explain.hlo import Groups, Instruction
+from jaxgpt.kernels.spec import WINDOW
 from jaxgpt.parallel.mesh import STAGE, Layout
 from jaxgpt.train.step import Trainer
 
+KERNEL = "kernel"
+"""The scope of attention itself, with the transfers of context parallelism."""
+NETWORK, ZERO_GROUP, ACROSS_GROUPS = "network", "ZeRO group", "across ZeRO groups"
 _SCAFFOLDING = re.compile(r"|while|body|cond|branch_\d+_fun|closed_call|shard_map|checkpoint|rematted_computation")
 
 
@@ -26,7 +33,7 @@ def is_layer_scope(name: str) -> bool:
 @dataclass(frozen=True)
 class WhileLoop:
     name: str
-    """`micro-batches`, a pipeline's `ticks`, or the scope around it: `layers_0-11`, `layers_0-11_backward`, `head`."""
+    """`micro-batches`, a pipeline's `ticks`, or the scope around it: `layers_0-11`, `layers_0-11_backward`, `ring`."""
     trips: int | None
     """None where only the run knows, as for the layers of a pipeline's tick."""
 
@@ -54,6 +61,8 @@ class StepStructure:
         self._strategy, self._mesh, self._vocabulary = trainer.strategy, trainer.mesh, trainer.storage.vocabulary
         self._segments = {segment.name: segment for segment in trainer.objective().form.segments}
         self._hosts = [(getattr(device, "slice_index", 0), device.process_index) for device in self._mesh.devices.flat]
+        card = find_card(trainer.device.device_kind)
+        self._host_link = "host" if card is None else "NVLink" if card.link_bytes_per_second > PCIE_5 else "PCIe"
         self._turns = self._strategy.micro_batches / self._strategy.pipeline
         self.devices = self._strategy.devices
 
@@ -73,6 +82,7 @@ class StepStructure:
     def _in_loop(self, place: Place, scope: str, trips: int | None) -> Place:
         outermost = "ticks" if self._strategy.pipeline > 1 else "micro-batches"
         name = (scope_names(scope) or [outermost if scope and not place.loops else "loop"])[-1]
+        name = KERNEL if name.startswith(WINDOW) else name  # a ring gives each hop's call a window of its own
         segment = self._segments.get(name.removesuffix("_backward"))
         runs = None
         if trips is not None and place.runs is not None:
@@ -90,17 +100,34 @@ class StepStructure:
             runs = self._turns if is_true else runs - self._turns
         return replace(place, in_conditional=True, runs=runs)
 
-    def axes(self, groups: Groups, scope: str, place: Place) -> tuple[str, ...]:
-        """Which of `stage`, `data` and `tensor` the groups span, as the layer that owns the collective sees them."""
+    def span(self, groups: Groups, scope: str, place: Place) -> tuple[tuple[str, ...], str]:
+        """A collective's `axes` and what it `serves`, as the layer that owns it sees them."""
         coordinates = np.unravel_index(np.array(groups), self._mesh.devices.shape)
         spanned = {
             axis for axis, along in zip(self._mesh.axis_names, coordinates, strict=True) if np.ptp(along, axis=1).any()
         }
-        layout = self._owner([*(loop.name for loop in place.loops), *scope_names(scope)], spanned - {STAGE})
-        return tuple(name for name, axes in layout.axes.items() if spanned.intersection(axes))
+        names = [*(loop.name for loop in place.loops), *scope_names(scope)]
+        layout = self._owner(names, spanned - {STAGE})
+        axes = {"stage": (STAGE,), "data": layout.data, "context": layout.context, "tensor": layout.tensor}
+        found = tuple(name for name, own in axes.items() if spanned.intersection(own))
+        if layout.copies and KERNEL not in names:
+            parts = {ZERO_GROUP: layout.of_weights.data, ACROSS_GROUPS: layout.copies}
+            if part := next((name for name, own in parts.items() if spanned & {*layout.replicas} == {*own}), None):
+                axes = {"stage": (STAGE,), part: parts[part], "tensor": layout.tensor}
+        return found, " + ".join(name for name, own in axes.items() if spanned.intersection(own))
 
-    def between_hosts(self, groups: Groups) -> bool:
-        return any(len({self._hosts[device] for device in group}) > 1 for group in groups)
+    def link(self, groups: Groups) -> str:
+        """The slowest that any of the groups crosses."""
+        return NETWORK if any(len({self._hosts[each] for each in group}) > 1 for group in groups) else self._host_link
+
+    def slowest_group(self, groups: Groups, devices_per_host: int) -> Group:
+        """All wait for it. Between hosts, that is the one with the fewest members on a host, and so network cards."""
+        on_hosts = [collections.Counter(self._hosts[device] for device in group) for group in groups]
+        if members := [min(counts.values()) for counts in on_hosts if len(counts) > 1]:
+            return Group(len(groups[0]), max(devices_per_host // min(members), 1))
+        ranks = sorted(groups[0])
+        apart = max(ranks[1] - ranks[0], 1) if len(ranks) > 1 else 1
+        return Group(len(ranks), max(min(apart, devices_per_host // len(ranks)), 1))
 
     def _owner(self, names: list[str], spanned: set[str]) -> Layout:
         for name in names:
@@ -108,6 +135,9 @@ class StepStructure:
                 return segment.layout
             if name in ("embedding", "head"):
                 return self._vocabulary
-        # What is left mostly gathers weights or reduces gradients, over some layer's data axis.
-        layouts = [self._vocabulary, *(segment.layout for segment in self._segments.values())]
-        return max(layouts, key=lambda layout: (set(layout.data) == spanned, set(layout.tensor) == spanned))
+
+        # What is left mostly gathers weights or reduces gradients, in some layer's ZeRO group or across such groups.
+        def fit(layout: Layout) -> list[bool]:
+            return [set(axes) == spanned for axes in (layout.of_weights.data, layout.copies, layout.tensor)]
+
+        return max([self._vocabulary, *(segment.layout for segment in self._segments.values())], key=fit)
