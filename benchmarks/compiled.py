@@ -3,6 +3,7 @@
 Needs the `compile` extra. Each line costs a compile, of up to two minutes.
 """
 
+import itertools
 import sys
 from collections.abc import Callable
 
@@ -139,6 +140,50 @@ def domino() -> None:
         print(f"gpt3_1_3b, tensor 8, Domino {pieces}: {len(hidden)} of {len(found)} overlap, {share:.0%} by bytes")
 
 
+LONG = {"model__max_position_embeddings": 131072, "train__micro_batch_size": 1, "parallel__zero": 3}
+LONG["compiler__unroll_layers"] = False
+
+
+def context() -> None:
+    """Each GPU has 8,192 positions of a sample, and two micro-batches."""
+    for method, documents in itertools.product(("ring", "all_to_all"), (False, True)):
+        settings = LONG | {"parallel__context_method": method, "data__reset_attention_mask": documents}
+        shorter, longer = (
+            inspect(
+                "llama3_8b",
+                "h100:4x8",
+                model__seq_length=8192 * degree,
+                parallel__context=degree,
+                train__global_batch_size=64 // degree,
+                **settings,
+            )
+            for degree in (8, 16)
+        )
+        before, after = shorter.memory.activations / GIB, longer.memory.activations / GIB
+        shares = [f"{share:.0%}" for step in (shorter, longer) if (share := step.program.ring_overlap()) is not None]
+        print(
+            f"llama3_8b, {method}{', document masks' * documents}, {longer.attention.kernel.name} attention: "
+            f"activations {before:.2f} GiB at 65,536 over 8 and {after:.2f} at 131,072 over 16 "
+            f"({after / before - 1:+.1%}; target: 10%)"
+            + f"; {' and '.join(shares)} of the ring's bytes travel beside attention"
+            * bool(shares),
+            flush=True,
+        )
+
+
+def zero_group() -> None:
+    for group in (None, 8):
+        step = inspect("llama3_8b", "h100:4x8", parallel__zero_group=group, train__global_batch_size=256, **LONG)
+        gathers = [each for each in step.program.collectives if each.kind == "all-gather" and each.in_layer]
+        crossing = sum(each.bytes * each.runs for each in step.program.collectives if each.between_hosts)
+        print(
+            f"llama3_8b, ZeRO-3 on 4 hosts, 8 micro-batches, zero_group={group}: "
+            f"{sum(each.between_hosts for each in gathers)} of the layers' {len(gathers)} gathers leave the host; "
+            f"collectives of {crossing / GIB:,.1f} GiB a step cross the network; peak {step.peak_bytes / GIB:.1f} GiB",
+            flush=True,
+        )
+
+
 def large() -> None:
     step = inspect("gpt_52b", "h100:8x8")
     print(
@@ -156,7 +201,8 @@ def idle() -> None:
 
 
 TABLES: dict[str, Callable[[], None]] = {
-    table.__name__: table for table in (idle, one_gpu, current, diagnostics, deep, zero, pipeline, domino, large)
+    table.__name__: table
+    for table in (idle, one_gpu, current, diagnostics, deep, zero, zero_group, pipeline, domino, context, large)
 }
 
 if __name__ == "__main__":

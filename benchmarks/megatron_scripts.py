@@ -58,7 +58,7 @@ SMALLER = {
     "--vocab-size": "512",
     "--vocab_size": "512",
 }
-DEGREES = ("--tensor-model-parallel-size", "--pipeline-model-parallel-size")
+DEGREES = ("--tensor-model-parallel-size", "--pipeline-model-parallel-size", "--context-parallel-size")
 
 
 class Verdict(NamedTuple):
@@ -96,7 +96,7 @@ def judge(script: dict[str, Any], folder: Path) -> Verdict:
     try:
         given, _ = parse_words(words_of(script, folder), faults_in)
         parallel = translate(given, None).config.parallel
-        devices = script.get("devices") or math.lcm(DEVICES, parallel.tensor * parallel.pipeline)
+        devices = script.get("devices") or math.lcm(DEVICES, parallel.tensor * parallel.context * parallel.pipeline)
         job = translate(given, devices)
         require(job.missing)
         parse_split(job.config.data.split)

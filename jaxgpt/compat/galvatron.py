@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,20 +14,18 @@ from jaxgpt.parallel.strategy import LayerStrategy, Strategy, domino_pieces
 from jaxgpt.train.strategy_file import count, counts, require_devices, require_layers, stage_count
 from jaxgpt.util.json_files import check_keys
 
+logger = logging.getLogger(__name__)
+
 ZERO_STAGES = {"ddp": 0, "zero2": 2, "zero3": 3}
 SCHEDULES = {"gpipe": "gpipe", "pipedream_flush": "1f1b"}
 
 _REQUIRED = ("pp_deg", "tp_sizes_enc", "global_bsz", "chunks")
 _OPTIONAL = (
     *("pp_division", "pipeline_type", "tp_consecutive_flags", "dp_types_enc", "default_dp_type", "checkpoint"),
-    *("embed_sdp", "vocab_sdp", "vtp", "world_size"),
+    *("embed_sdp", "vocab_sdp", "vtp", "world_size", "use_sp", "vsp", "cp_sizes_enc", "vcp"),
 )
 # Keys of newer files: the value that turns each off, and what the others ask for.
 _NOT_BUILT = {
-    "use_sp": (0, "Ulysses sequence parallelism"),
-    "vsp": (0, "Ulysses sequence parallelism for the embedding"),
-    "cp_sizes_enc": (1, "context parallelism"),
-    "vcp": (1, "context parallelism for the embedding"),
     "ep_sizes_enc": (1, "expert parallelism"),
     "tp_of_ep_sizes_enc": (1, "tensor parallelism of experts"),
 }
@@ -48,16 +48,15 @@ def parse_galvatron_strategy(
     require_layers(len(tensors), num_layers)
 
     def switches(key: str, default: bool) -> list[bool]:
-        values = counts(key, content.get(key, [int(default)] * num_layers), least=0, most=1)
-        if len(values) != num_layers:
-            raise UserError(f"{key} has {len(values)} entries and tp_sizes_enc {num_layers}. Give one for each layer.")
-        return [bool(value) for value in values]
+        return [bool(value) for value in _by_layer(key, content, [int(default)] * num_layers, least=0, most=1)]
 
+    tensors, context, method = _split_sequence(content, tensors, flags.get("parallel.context", 1))
+    group = flags.get("parallel.zero_group")
     zero = _named("default_dp_type", content, ZERO_STAGES, flags.get("parallel.zero", 0))
     sequence = flags.get("parallel.sequence", False)
     recompute = "full" if "checkpoint" in content else flags.get("parallel.recompute", "none")
     layers = tuple(
-        LayerStrategy(tensor, not adjacent, sequence, 3 if split else zero, recompute if recomputed else "none")
+        LayerStrategy(tensor, not adjacent, sequence, 3 if split else zero, recompute if recomputed else "none", group)
         for tensor, adjacent, split, recomputed in zip(
             tensors,
             switches("tp_consecutive_flags", not flags.get("parallel.strided")),
@@ -70,10 +69,11 @@ def parse_galvatron_strategy(
     if len(stated) > 1:
         raise UserError("embed_sdp and vocab_sdp are one setting, and they differ. Keep one.")
     vocabulary_zero = 3 if (stated.pop() if stated else flags.get("parallel.vocab_zero3")) else zero
-    vocabulary = dataclasses.replace(layers[0], zero=vocabulary_zero, recompute="none")
-    if (degree := content.get("vtp", flags.get("parallel.vocab_tensor"))) is not None:
-        vocabulary = LayerStrategy(count("vtp", degree), sequence=sequence, zero=vocabulary_zero)
+    vocabulary = dataclasses.replace(layers[0], zero=vocabulary_zero, recompute="none", zero_group=group)
     pipeline = stage_count("pp_deg", content["pp_deg"], devices, num_layers)
+    if (degree := content.get("vtp", flags.get("parallel.vocab_tensor"))) is not None:
+        degree = _vocabulary_tensor(content, count("vtp", degree), context, devices // pipeline)
+        vocabulary = LayerStrategy(degree, sequence=sequence, zero=vocabulary_zero, zero_group=group)
     stage_layers = counts("pp_division", content.get("pp_division", default_division(num_layers, pipeline)))
     if len(stage_layers) != pipeline or sum(stage_layers) != num_layers:
         raise UserError(f"pp_division must be pp_deg={pipeline} numbers that add up to the {num_layers} layers.")
@@ -87,7 +87,62 @@ def parse_galvatron_strategy(
         pipeline=pipeline,
         schedule=_named("pipeline_type", content, SCHEDULES, flags.get("parallel.schedule", "gpipe")),
         domino=domino_pieces(flags.get("parallel.domino", 1), max(tensors)),
+        context=context,
+        context_method=method,
     )
+
+
+def context_method(has_ring: bool, has_ulysses: bool) -> str:
+    """Galvatron can nest the two, and one of ours must then do for both."""
+    return "auto" if has_ring == has_ulysses else "ring" if has_ring else "all_to_all"
+
+
+def _split_sequence(
+    content: Mapping[str, Any], degrees: tuple[int, ...], default: int
+) -> tuple[tuple[int, ...], int, str]:
+    """The layers' tensor degrees, and the context's degree and method. Under `use_sp`, a degree is Ulysses's."""
+    rings = _by_layer("cp_sizes_enc", content, [1] * len(degrees))
+    use_sp = _by_layer("use_sp", content, [0] * len(degrees), least=0, most=1)
+    ulysses = [degree if is_on else 1 for degree, is_on in zip(degrees, use_sp, strict=True)]
+    contexts = sorted({ring * each for ring, each in zip(rings, ulysses, strict=True)})
+    if len(contexts) > 1:
+        raise UserError(
+            f"cp_sizes_enc and use_sp split the sequence over {' and '.join(map(str, contexts))} devices in different "
+            "layers, and jaxgpt has one context degree for all. Give every layer the same."
+        )
+    if max(rings) > 1 and max(ulysses) > 1:
+        logger.warning(
+            "The file has both a ring and Ulysses. One method runs for both; the numbers trained are the same."
+        )
+    context = contexts[0] if contexts[0] > 1 or "cp_sizes_enc" in content else default
+    tensors = tuple(degree // each for degree, each in zip(degrees, ulysses, strict=True))
+    return tensors, context, context_method(max(rings) > 1, max(ulysses) > 1)
+
+
+def _vocabulary_tensor(content: Mapping[str, Any], degree: int, context: int, stage_devices: int) -> int:
+    """The embedding and head have the layers' context degree, and as much of their tensor degree as that leaves."""
+    ulysses = degree if count("vsp", content.get("vsp", 0), least=0, most=1) else 1
+    tensor, asked = degree // ulysses, ulysses * count("vcp", content.get("vcp", 1))
+    if asked == context:
+        return tensor
+    tensor = math.gcd(tensor, stage_devices // context)
+    logger.warning(
+        "The embedding and head take the layers' context degree, %d, and not the file's %d, with tensor degree %d. The "
+        "numbers trained are the same.",
+        *(context, asked, tensor),
+    )
+    return tensor
+
+
+def _by_layer(
+    key: str, content: Mapping[str, Any], default: list[int], least: int = 1, most: int | None = None
+) -> tuple[int, ...]:
+    values = counts(key, content.get(key, default), least, most)
+    if key in ("use_sp", "cp_sizes_enc") and set(values) == {least}:  # turned off, for however many layers
+        return tuple(default)
+    if len(values) != len(default):
+        raise UserError(f"{key} has {len(values)} entries and tp_sizes_enc {len(default)}. Give one for each layer.")
+    return values
 
 
 def default_division(num_layers: int, stages: int) -> tuple[int, ...]:
@@ -99,6 +154,7 @@ def write_galvatron_strategy(strategy: Strategy, path: str | Path) -> None:
     """Write Galvatron's file, or nothing and raise a `UserError` if its format can't hold the strategy."""
     everything = (*strategy.layers, strategy.vocabulary)
     defaults = {layer.zero for layer in everything} - {3}
+    is_ulysses, layers = strategy.context_method == "all_to_all", len(strategy.layers)
     lacks = {
         "ZeRO-1": 1 in defaults,
         "a mix of ZeRO stages below 3": len(defaults) > 1,
@@ -107,7 +163,7 @@ def write_galvatron_strategy(strategy: Strategy, path: str | Path) -> None:
         "a strided embedding": strategy.vocabulary.strided,
         "virtual stages": strategy.virtual_stages > 1,
         "Domino": strategy.domino > 1,
-        "context parallelism": strategy.context > 1,
+        "an all-to-all beside tensor parallelism": is_ulysses and any(layer.tensor > 1 for layer in everything),
         "ZeRO groups": any(layer.zero_group for layer in everything),
     }
     if needed := [feature for feature, used in lacks.items() if used]:
@@ -131,6 +187,11 @@ def write_galvatron_strategy(strategy: Strategy, path: str | Path) -> None:
         "embed_sdp": int(strategy.vocabulary.zero == 3),
         "world_size": strategy.devices,
     }
+    if is_ulysses:
+        content |= {"tp_sizes_enc": joined([strategy.context] * layers), "use_sp": joined([1] * layers)}
+        content |= {"vtp": strategy.context, "vsp": 1}
+    elif strategy.context > 1:
+        content |= {"cp_sizes_enc": joined([strategy.context] * layers), "vcp": strategy.context}
     Path(path).write_text(json.dumps(content, indent=4) + "\n")
 
 

@@ -98,7 +98,9 @@ class Program:
 
     def ring_overlap(self) -> float | None:
         """The share of a ring's bytes that travel beside a call of attention. None if there is no ring."""
-        sent = [(each.bytes * (each.runs or 1), each.overlaps_attention) for each in self.collectives if each.is_the_rings]
+        sent = [
+            (each.bytes * (each.runs or 1), each.overlaps_attention) for each in self.collectives if each.is_the_rings
+        ]
         return sum(size for size, hidden in sent if hidden) / sum(size for size, _ in sent) if sent else None
 
 

@@ -52,7 +52,9 @@ def model_step_time(
         links, each_run = Links(hardware), {kernel.name: kernel.seconds for kernel in kernels}
         for each in program.collectives:
             kind = MUON if orthogonalize.SCOPE in scope_names(each.scope) else "collectives, where not hidden"
-            by_kind[kind] += _exposed(each, structure.slowest_group(each.groups, hardware.devices_per_host), links, each_run)
+            by_kind[kind] += _exposed(
+                each, structure.slowest_group(each.groups, hardware.devices_per_host), links, each_run
+            )
     if strategy.pipeline > 1:
         by_kind["idle pipeline stages"] = _idle_seconds(kernels, strategy)
     if any(kernel.place.in_conditional or any(loop.trips is None for loop in kernel.place.loops) for kernel in kernels):

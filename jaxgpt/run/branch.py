@@ -88,6 +88,8 @@ def new_context(saved: SavedCheckpoint, seq_length: int, length: Length | None, 
         logger.info("The strategy file fixes the batch, so a step has other tokens. `jaxgpt plan` can write another.")
     elif not _BATCH_KEYS & flags.keys():
         settings |= _batch(parent, remaining, seq_length)
+    if seq_length > parent.model.seq_length and not any(key.startswith("parallel.") for key in flags):
+        logger.info("If a sample of this length does not fit, parallel.context shares it among devices.")
     if length:
         samples = length.in_steps(branch_over(saved, settings, flags), saved)[1]
         settings["train.tokens"] = at.consumed_tokens + samples * seq_length

@@ -140,6 +140,8 @@ def _extension_notes(config: Config, strategy: Strategy, trainer: Trainer) -> It
             yield f"Only --check-loss can tell whether the declarations of {name} are right. Run it on this layout."
         if by_sequence and not layer.per_token:
             yield f"{name} is not per_token, so parallel.sequence splits the residual stream only between its layers."
+        if strategy.context > 1 and not layer.per_token:
+            yield f"{name} is not per_token, so under parallel.context every device gathers and computes whole rows."
         if config.train.fp8 and not any(each.is_linear for each in declared):
             yield f"train.fp8 has no effect on {name}, which has no ColumnLinear or RowLinear."
 

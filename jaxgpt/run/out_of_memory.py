@@ -1,5 +1,6 @@
 """Turns XLA's page about running out of memory into a few lines about what to change."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,16 +36,19 @@ def _remedies(config: Config, strategy: Strategy) -> list[str]:
     layer = strategy.layers[0]
     rows, multiple = strategy.global_batch_size // strategy.micro_batches, micro_batch_multiple(strategy)
     replicas = strategy.data_degree(layer)
+    length, groups = config.model.seq_length, {layer.zero_group or 0 for layer in strategy.layers}
     smaller = next(
         (n for n in range(rows // 2 // multiple, 0, -1) if strategy.global_batch_size % (n * multiple) == 0), 0
     )
     remedies = {
         f"--config.train.micro_batch_size={smaller * multiple // replicas} (the results stay the same)": smaller > 0,
-        f"--config.parallel.zero={1 if layer.zero == 0 else 3}": replicas > 1 and layer.zero < 3,
+        f"--config.parallel.zero={1 if layer.zero == 0 else 3}": strategy.replicas(layer) > 1 and layer.zero < 3,
+        "a larger parallel.zero_group, or none": any(0 < group < strategy.replicas(layer) for group in groups),
         "--config.parallel.sequence=true": layer.tensor > 1 and not layer.sequence,
         "--config.parallel.schedule=1f1b": strategy.pipeline > 1 and strategy.timetable.waiting_outputs > 0,
         "--config.train.precision=bf16": config.train.precision == "fp32",
         "--config.parallel.recompute=full": any(layer.recompute != "full" for layer in strategy.layers),
+        "a higher parallel.context": not smaller and math.gcd(replicas, length // strategy.context) > 1,
         "a higher parallel.tensor or parallel.pipeline": replicas > 1,
         "more devices, or a smaller model": True,
     }

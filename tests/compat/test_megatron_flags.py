@@ -21,6 +21,7 @@ from tests.conftest import ROOT
 
 SIZES = "--num-layers 8 --hidden-size 192 --num-attention-heads 8 --seq-length 16"
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
+CP, INSTANCES = "--context-parallel-size 2", "--num-distributed-optimizer-instances 2"
 ROPE, WSD = "--use-rotary-position-embeddings", "--lr-decay-style WSD"
 LLAMA_SHAPE = f"{ROPE} --swiglu --normalization RMSNorm"
 YARN, MUON, WINDOW = "--position-embedding-type yarn", "--optimizer muon", "--window-size 3,0"
@@ -115,7 +116,20 @@ EFFECTS = [
      {"parallel.stage_layers": "3,1,3,1"}),
     ("--use-torch-fsdp2", "", {"parallel.zero": 3}),
     ("--sequence-parallel", TP, {"parallel.sequence": True}),
+    (CP, f"{TP} --micro-batch-size 3", {"parallel.context": 2, "train.global_batch_size": 6}),
+    ("--cp-comm-type p2p", CP, {"parallel.context_method": "ring"}),
+    ("--cp-comm-type a2a a2a", CP, {"parallel.context_method": "all_to_all"}),
+    ("--ds-sequence-parallel-size 4", "--micro-batch-size 1",
+     {"parallel.context": 4, "parallel.context_method": "all_to_all", "train.global_batch_size": 2}),
+    ("--global_cp_deg 2", "--global_tp_deg 2", {"parallel.context": 2, "parallel.context_method": "ring"}),
+    ("--use-ulysses", "--global_tp_deg 2 --vocab_tp 2",
+     {"parallel.context": 2, "parallel.context_method": "all_to_all", "parallel.tensor": 1, "parallel.vocab_tensor": 1}),
+    ("--use-ulysses", "--global_tp_deg 2 --global_cp_deg 2", {"parallel.context": 4, "parallel.context_method": "auto"}),
     ("--use-distributed-optimizer", "", {"parallel.zero": 1}),
+    (INSTANCES, f"--use-distributed-optimizer {TP} {CP}", {"parallel.zero_group": 2}),
+    (INSTANCES, "--use-megatron-fsdp --outer-dp-sharding-strategy no_shard", {"parallel.zero_group": 4}),
+    ("--outer-dp-sharding-strategy optim", f"--use-megatron-fsdp {INSTANCES}", {"parallel.zero_group": None}),
+    ("--enable-full-sharding-in-hsdp", f"--use-megatron-fsdp {INSTANCES}", {"parallel.zero_group": None}),
     ("--checkpoint-activations", "", {"parallel.recompute": "full"}),
     ("--recompute-activations", "", {"parallel.recompute": "selective"}),
     ("--recompute-granularity selective", "--deepspeed-activation-checkpointing", {"parallel.recompute": "selective"}),
@@ -316,6 +330,8 @@ EFFECTS = [
 ]
 # Flags that state a default, or a fact, show their effect by what they refuse.
 REFUSALS = [
+    (f"--cp-comm-type ring {CP}", "--cp-comm-type must be one of"),
+    (f"--ds-sequence-parallel-size 4 {CP}", "--context-parallel-size and --ds-sequence-parallel-size contradict"),
     ("--openai-gelu --swiglu", "--openai-gelu and --swiglu contradict"),
     ("--add-bias-linear --llama-model", "--add-bias-linear and --llama-model contradict"),
     ("--no-position-embedding --position-embedding-type learned_absolute", "contradict"),
@@ -384,6 +400,10 @@ REFUSALS = [
     ("--pp_deg 1 --save-init", "--save-init is oneflow's and --pp_deg is galvatron's.*--dialect"),
 ]
 WARNINGS = [
+    (f"--cp-comm-type a2a+p2p {CP}", "In place of --cp-comm-type a2a+p2p"),
+    (f"--cp-comm-type p2p a2a p2p {CP}", "In place of --cp-comm-type p2p a2a,"),
+    ("--num-distributed-optimizer-instances 3 --use-distributed-optimizer", "does not divide the 8 data and context"),
+    (f"--outer-dp-sharding-strategy optim --use-megatron-fsdp {INSTANCES}", "their gathers cross the groups"),
     ("--fp8-format hybrid", "not from earlier steps"),
     (f"--rope-scaling-factor 32 --use-rope-scaling {ROPE}", "ignores it, and uses 8"),
     ("--decoupled-min-lr 0.5 --decoupled-lr 4 --lr 1 --min-lr 0.1", "decays to 0.4, not Megatron's 0.5"),
@@ -496,7 +516,9 @@ def test_a_flag_that_is_not_built_is_refused_with_no_advice_to_drop_it():
         "--window-size -1,0 --window-attn-skip-freq 2",
         "--num-experts 1 1 --moe-router-topk 2 --expert-tensor-parallel-size 4",
         "--glu-linear-offset 0.0 --null-tokenizer-pad-id -1 --spec local --exit-signal SIGUSR1",
-        "--context-parallel-size 2 --optimizer soap --context-parallel-size 1 --optimizer adam",
+        "--num-experts 2 --optimizer soap --num-experts 1 --optimizer adam",
+        "--cp-comm-type a2a --ds-sequence-parallel-size 1 --global_cp_deg 1",
+        f"{INSTANCES} --outer-dp-sharding-strategy optim",
     ],
 )
 def test_a_flag_that_asks_for_what_we_do_anyway_is_accepted_and_listed(line):

@@ -38,9 +38,9 @@ def test_only_a_forks_flag_or_missing_maths_stops_a_launch_script(benchmark, sha
 def test_only_missing_features_stop_megatrons_test_configurations(benchmark, shared, tmp_path):
     found = verdicts(benchmark, shared / "megatron" / "functional_flags.jsonl", tmp_path)
     assert [source for source, v in found.items() if v.unknown or not (v.accepted or v.features)] == []
-    assert (sum(verdict.accepted for verdict in found.values()), len(found)) == (89, 170)
+    assert (sum(verdict.accepted for verdict in found.values()), len(found)) == (107, 170)
     blocking = collections.Counter(feature for verdict in found.values() for feature in verdict.features)
-    assert blocking.most_common(2) == [("mixture of experts", 57), ("context parallelism", 22)]
+    assert blocking.most_common(2) == [("mixture of experts", 57), ("multi-latent attention", 15)]
 
 
 @pytest.mark.long
@@ -50,6 +50,20 @@ def test_a_scaled_down_script_trains(benchmark, shared, tmp_path, monkeypatch, c
     (script,) = [s for s in benchmark.read_scripts(shared / "megatron" / "launch_flags.jsonl") if name in s["source"]]
     assert main(["megatron", *benchmark.scaled_down(script, tmp_path)]) == 0
     assert benchmark.has_learnt(benchmark.losses_in(capsys.readouterr().out))
+
+
+@pytest.mark.long
+def test_a_configuration_with_context_parallelism_trains_as_it_does_without(benchmark, shared, tmp_path, capsys):
+    scripts = benchmark.read_scripts(shared / "megatron" / "functional_flags.jsonl")
+    (script,) = [s for s in scripts if s["source"].endswith("te_tp2_pp1_cp2_nondeterministic")]
+    losses = []
+    for degree in ("2", "1"):
+        (folder := tmp_path / degree).mkdir()
+        assert main(["megatron", *benchmark.scaled_down(script, folder), "--context-parallel-size", degree]) == 0
+        printed = capsys.readouterr()
+        assert ("context 2" in printed.err) == (degree == "2")
+        losses.append(benchmark.losses_in(printed.out))
+    assert benchmark.has_learnt(losses[0]) and losses[0] == pytest.approx(losses[1], rel=2e-3)  # it is in bf16
 
 
 @pytest.mark.peer

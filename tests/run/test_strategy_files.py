@@ -126,6 +126,33 @@ def test_a_file_may_leave_the_context_method_open(load):
     assert load(content, parallel__context_method="ring")[1].context_method == "ring"
 
 
+@pytest.mark.parametrize(
+    ("more", "expected", "warning"),
+    [
+        ({"cp_sizes_enc": "2,2,2,2", "vcp": 2}, (2, "ring", 2, 2), None),
+        ({"use_sp": "1,1,1,1", "vsp": 1}, (2, "all_to_all", 1, 1), None),
+        ({"use_sp": "1,1,1,1", "vsp": 1, "cp_sizes_enc": "2,2,2,2", "vcp": 2}, (4, "all_to_all", 1, 1), "both a ring"),
+        ({"cp_sizes_enc": "2,2,2,2", "vtp": 8}, (2, "ring", 2, 4), "not the file's 1, with tensor degree 4"),
+        ({"vsp": 1}, (1, "ring", 2, 1), "context degree, 1, and not the file's 2"),
+    ],
+)
+def test_galvatrons_ring_and_ulysses_are_read_and_written(load, tmp_path, caplog, more, expected, warning):
+    strategy = load(GALVATRON | {"tp_sizes_enc": "2,2,2,2", "vtp": 2} | more)[1]
+    (tensor,) = {layer.tensor for layer in strategy.layers}
+    assert (strategy.context, strategy.context_method, tensor, strategy.vocabulary.tensor) == expected
+    assert warning in caplog.text if warning else not caplog.messages
+    write_galvatron_strategy(strategy, tmp_path / "s.json")
+    assert load()[1] == strategy
+
+
+def test_flags_give_galvatrons_file_a_context_degree_and_zero_groups(load, tmp_path):
+    strategy = load(GALVATRON, parallel__context=2, parallel__context_method="ring", parallel__zero_group=2)[1]
+    assert (strategy.context, strategy.context_method) == (2, "ring")
+    assert {layer.zero_group for layer in (*strategy.layers, strategy.vocabulary)} == {2}
+    with pytest.raises(UserError, match="can't state an all-to-all beside tensor parallelism, ZeRO groups"):
+        write_galvatron_strategy(dataclasses.replace(strategy, context_method="all_to_all"), tmp_path / "out.json")
+
+
 def test_galvatrons_format_refuses_what_it_cannot_hold(load, tmp_path):
     with pytest.raises(UserError, match="can't state ZeRO-1, Domino"):
         write_galvatron_strategy(dataclasses.replace(load(OURS)[1], domino=2), tmp_path / "out.json")
@@ -192,10 +219,12 @@ def test_a_pipeline_runs_the_nearest_strategy_and_names_the_layers_that_changed(
         (GALVATRON | {"checkpoint": "1,1"}, "checkpoint has 2 entries"),
         (GALVATRON | {"pp_division": "2,2"}, "pp_division must be"),
         (GALVATRON | {"embed_sdp": 0, "vocab_sdp": 1}, "they differ"),
-        (GALVATRON | {"use_sp": "0,1,0,0"}, "use_sp asks for Ulysses"),
-        (GALVATRON | {"vsp": 1}, "vsp asks"),
-        (GALVATRON | {"vcp": 2}, "vcp asks"),
-        (GALVATRON | {"cp_sizes_enc": "2,2,2,2"}, "cp_sizes_enc asks"),
+        (GALVATRON | {"use_sp": "0,1,0,0"}, "over 1 and 2 devices in different layers"),
+        (GALVATRON | {"cp_sizes_enc": "2,2"}, "cp_sizes_enc has 2 entries"),
+        (OURS | {"context": 3}, "context=3 must divide"),
+        (OURS | {"context": 2, "context_method": "zigzag"}, "context_method must be one of"),
+        (OURS | {"layers": [{"range": "0-3", "zero_group": 2}]}, "zero_group groups what ZeRO splits"),
+        (OURS | {"layers": [{"range": "0-3", "zero": 1, "zero_group": 3}]}, "zero_group=3 does not divide"),
         (GALVATRON | {"ep_sizes_enc": "2,2,2,2"}, "ep_sizes_enc asks"),
     ],
 )

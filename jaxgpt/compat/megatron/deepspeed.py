@@ -12,11 +12,13 @@ from jaxgpt.config.setting import Setting
 from jaxgpt.errors import UserError, did_you_mean
 from jaxgpt.util.json_files import naming, read_json_object
 
+_MICS = "zero_optimization.mics_shard_size"
 KEYS = {
     "train_batch_size": "train.global_batch_size",
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
     "gradient_accumulation_steps": "train.accumulation_steps",
     "zero_optimization.stage": "parallel.zero",
+    _MICS: "parallel.zero_group",
     "gradient_clipping": "optimizer.clip_grad",
     "wall_clock_breakdown": "log.time_breakdown",
     "bf16.enabled": "train.precision",
@@ -50,7 +52,10 @@ NO_EFFECT = {
     + _zero("""contiguous_gradients sub_group_size memory_efficient_linear stage3_max_live_parameters
         stage3_max_reuse_distance stage3_param_persistence_threshold stage3_model_persistence_threshold
         stage3_module_granularity_threshold"""),
-    idle.ZERO: _zero("zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather legacy_stage1"),
+    idle.ZERO: _zero("mics_hierarchical_params_gather legacy_stage1"),
+    "weights have no second copy in a smaller group; `parallel.zero_group` gathers in one, and copies all state": _zero(
+        "zero_hpz_partition_size"
+    ),
     idle.NO_OFFLOAD: "zero_force_ds_cpu_optimizer aio"
     + _zero("""offload_optimizer offload_param cpu_offload cpu_offload_param cpu_offload_params
         cpu_offload_use_pin_memory"""),
@@ -110,11 +115,16 @@ def apply(draft: Draft) -> None:
             draft.warnings.append(f"Megatron-DeepSpeed itself follows the flags, and not the file's {name!r} section.")
     with _noting_faults(draft, path):
         _precision(draft, stated, path)
+    shard_size = stated.pop(_MICS, "auto")
     for name, value in stated.items():
         if name.startswith("fp16.") and draft["train.precision"] != "fp16":
             draft.idle["the run is not in fp16"].append(name)
         elif value != "auto":  # which leaves it to the flags
             draft.overrule(KEYS[name], value, path)
+    if shard_size != "auto" and shard_size > 0 and draft["parallel.zero"] == 3:
+        draft.overrule(KEYS[_MICS], shard_size, path)
+    elif shard_size != "auto":
+        draft.idle["MiCS needs ZeRO-3 and a size above 0"].append(_MICS)
     if enabled and draft["train.precision"] == "fp16":
         _loss_scale(draft, stated, path)
 
@@ -197,6 +207,8 @@ def _entries(content: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 def _parse(name: str, given: Any) -> Any:
     if name.endswith(".enabled"):
         return Setting(name, bool, False, "").parse(given)
+    if name == _MICS:
+        return Setting(name, int, -1, "", least=-1).parse(given)
     if name == "fp16.initial_scale_power":
         return 2.0 ** Setting(name, int, 0, "", least=0, most=127).parse(given)
     if name == "fp16.loss_scale":

@@ -56,7 +56,9 @@ class Draft:
 
     @property
     def replicas(self) -> int:
-        return max((self.devices or 1) // (self["parallel.tensor"] * self["parallel.pipeline"]), 1)
+        """Megatron's data-parallel size, which leaves the context devices out."""
+        each = self["parallel.tensor"] * self["parallel.context"] * self["parallel.pipeline"]
+        return max((self.devices or 1) // each, 1)
 
     @property
     def has_muon(self) -> bool:

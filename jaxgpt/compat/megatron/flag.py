@@ -115,6 +115,11 @@ def adjusted(flag: Flag, adjust: Callable[[Any], Any]) -> Flag:
     return dataclasses.replace(flag, read=read)
 
 
+def several(flag: Flag) -> Flag:
+    """The flag, taking one word or more, which it reads as one text."""
+    return dataclasses.replace(flag, shape=f"{flag.shape}...")
+
+
 def off_if_empty(flag: Flag) -> Flag:
     """The flag, with an empty value, as in `--wandb-project ""`, leaving its key unset."""
     return dataclasses.replace(

@@ -12,6 +12,8 @@ _PROFILED_STEPS = 20
 _FILE_KEYS = {
     "--pp_deg": {"pp_deg"},
     "--global_tp_deg": {"tp_sizes_enc"},
+    "--use-ulysses": {"tp_sizes_enc"},
+    "--global_cp_deg": {"cp_sizes_enc"},
     "--global_tp_consec": {"tp_consecutive_flags"},
     "--sdp": {"dp_types_enc"},
     "--default_dp_type": {"default_dp_type"},

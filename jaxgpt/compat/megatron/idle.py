@@ -9,7 +9,7 @@ NO_OFFLOAD = "nothing is offloaded to the host"
 FP32_GRADIENTS = "gradients are always accumulated in fp32"
 FP32_STATE = "master weights and Adam's moments are always fp32"
 CHECKPOINTS = "checkpoints are always whole, written in the background, and free of the layout"
-ZERO = "`parallel.zero` alone says what is split, and over all data replicas"
+ZERO = "`parallel.zero` alone says what is split, and `parallel.zero_group` over how many replicas"
 ONE_WAY = "there is one implementation"
 _MAPPED = "datasets are always memory-mapped, and read in the order of Megatron's `single` loader"
 _LAUNCHER = "devices and processes come from JAX and the launcher"
@@ -80,9 +80,12 @@ _OF_ALL_SYSTEMS = {
         --no-pin-cpu-grads --no-pin-cpu-params --cpu-offloading-num-layers=X --cpu-offloading-retain-pinned-cpu-buffers
         --fine-grained-activation-offloading --fine-grained-offloading-max-inflight-offloads=X --offload-modules=X...
         --min-offloaded-tensor-size=X --delay-offload-until-cuda-graph --delta-offload-bytes-across-pp-ranks=X
-        --activation-offload-fraction=X""",
-    ZERO: """--num-distributed-optimizer-instances=X --outer-dp-sharding-strategy=X --enable-full-sharding-in-hsdp
-        --tensor-parallel-num-weight-shards=X --gtp-remat-opt-in-modules=X... --gtp-remat-nccl-ub
+        --activation-offload-fraction=X --ds-sequence-parallel-fpdt-offloading""",
+    "every layer and sample, the embedding and the head have one context degree, in one level and one order": """
+        --hierarchical-context-parallel-sizes=X... --hybrid-context-parallel --max-seqlen-per-dp-cp-rank=X
+        --max-seqlen-per-cp-rank=X --vocab_cp=X --cp_mode=X --force-ds-sequence-parallel --ds-sequence-parallel-fpdt
+        --ds-sequence-parallel-fpdt-chunk-size=X""",
+    ZERO: """--tensor-parallel-num-weight-shards=X --gtp-remat-opt-in-modules=X... --gtp-remat-nccl-ub
         --gtp-expert-remat-nccl-ub --gtp-remat-reduce-scatter-with-fp32-accumulation
         --no-use-layer-wise-param-layout""",
     "selective recomputation always covers the MLP's first matmul": "--recompute-modules=X...",

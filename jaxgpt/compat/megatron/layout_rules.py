@@ -92,6 +92,27 @@ def fsdp(draft: Draft) -> None:
         draft.set("parallel.zero", FSDP_STAGES[strategy], "--use-megatron-fsdp")
 
 
+def zero_groups(draft: Draft) -> None:
+    name = "--num-distributed-optimizer-instances"
+    if not draft["parallel.zero"] or draft["parallel.strategy"] or draft.unread.get(name, 1) == 1:
+        return
+    instances, replicas = draft.take(name), draft.replicas * draft["parallel.context"]
+    outer = {"--outer-dp-sharding-strategy": "no_shard", "--enable-full-sharding-in-hsdp": False}
+    is_fsdp = draft.sources.get("parallel.zero") == "--use-megatron-fsdp"
+    # A group for the weights alone can't be had. One for the state too would need more memory than the job asks for.
+    if across := [flag for flag, off in outer.items() if is_fsdp and draft.take(flag, off) != off]:
+        draft.warnings.append(
+            f"{across[0]} splits the optimizer's state over all replicas, and here the weights are split as it is, so "
+            f"their gathers cross the groups of {name}. Without the flag they stay inside, and each group has a copy."
+        )
+    elif replicas % instances == 0:
+        draft.set("parallel.zero_group", replicas // instances, name)
+    elif draft.devices:
+        draft.warnings.append(
+            f"{name} {instances} does not divide the {replicas} data and context replicas here, so they form one group."
+        )
+
+
 def recomputation(draft: Draft) -> None:
     method = draft.unread.get("--activations-checkpoint-method")
     for name, amount in (

@@ -183,17 +183,6 @@ FEATURES: list[Feature] = [
         --[no-]rl-offload-inference-model-weights-when-idle --[no-]rl-verify-model-weights-swap --[no-]rl-skip-bos-token
         --rl-profile --rl-profile-dir=X --rl-inference-parsers=X...""",
     ),
-    # The layout
-    _feature(
-        "context parallelism", "--context-parallel-size=1 --hybrid-context-parallel --global_cp_deg=1 --vocab_cp=1",
-        """--cp-comm-type=X... --hierarchical-context-parallel-sizes=X... --max-seqlen-per-dp-cp-rank=X
-        --max-seqlen-per-cp-rank=X""",
-    ),
-    _feature(
-        "Ulysses sequence parallelism", "--ds-sequence-parallel-size=1 --use-ulysses",
-        """--force-ds-sequence-parallel --ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size=X
-        --ds-sequence-parallel-fpdt-offloading""",
-    ),
     # Data
     _feature("fill-in-the-middle", "--fim-data",
              """--fim-rate=X --fim-spm-rate=X --fim-split-sample=X --fim-fragment-rate=X --fim-no-prefix=X

@@ -5,7 +5,7 @@ import re
 
 from jaxgpt.compat.galvatron import SCHEDULES, ZERO_STAGES
 from jaxgpt.compat.megatron.dialects import DIALECTS, GALVATRON_MODELS, LLAMA, SIZE_KEYS
-from jaxgpt.compat.megatron.flag import Flag, adjusted, choice, off_if_empty, only_in, rule, switch, value
+from jaxgpt.compat.megatron.flag import Flag, adjusted, choice, off_if_empty, only_in, rule, several, switch, value
 from jaxgpt.compat.megatron.idle import IDLE
 from jaxgpt.compat.megatron.missing import FEATURES
 from jaxgpt.config import SETTINGS
@@ -192,7 +192,20 @@ _PARALLEL = [
     rule("--pipeline-model-parallel-layout", str, "parallel.stage_layers parallel.virtual_stages",
          "The layers of each chunk, in Megatron's notation."),
     switch("--sequence-parallel", {"parallel.sequence": True}),
+    value("--context-parallel-size", "parallel.context"),
+    several(rule("--cp-comm-type", str, "parallel.context_method",
+                 "`p2p` is the ring, and `a2a` the all-to-all. Unset, or with a warning for any other form: `auto`.")),
+    rule("--ds-sequence-parallel-size", int, "parallel.context parallel.context_method",
+         "DeepSpeed's Ulysses: this context degree, by all-to-all."),
+    rule("--global_cp_deg", int, "parallel.context parallel.context_method", "Galvatron's context degree, by a ring."),
+    rule("--use-ulysses", None, "parallel.context parallel.context_method",
+         "Galvatron's Ulysses: `--global_tp_deg` is a context degree, by all-to-all."),
     switch("--use-distributed-optimizer", {"parallel.zero": 1}, "ZeRO-1."),
+    rule("--num-distributed-optimizer-instances", int, "parallel.zero_group",
+         "How many ZeRO groups the data and context replicas form. With FSDP, that is HSDP."),
+    rule("--outer-dp-sharding-strategy", tuple(FSDP_STAGES), "parallel.zero_group",
+         "With Megatron's FSDP, any but `no_shard` splits the state across those groups too, so they become one."),
+    rule("--enable-full-sharding-in-hsdp", None, "parallel.zero_group", "The same."),
     rule("--use-torch-fsdp2", None, "parallel.zero", "ZeRO-3."),
     rule("--torch-fsdp2-no-reshard-after-forward", None, "parallel.zero", "With that, ZeRO-2."),
     rule("--use-megatron-fsdp --use-custom-fsdp", None, "parallel.zero", "ZeRO-3, or the stage that the next gives."),

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxgpt.compat.megatron import (
     attention_rules,
+    context_rules,
     data_rules,
     deepspeed,
     file_rules,
@@ -101,6 +102,9 @@ def _drafted(given: Mapping[Flag, Any], devices: int | None) -> Draft:
         galvatron_rules.training,
         galvatron_rules.ignored_beside_a_file,
         galvatron_rules.layout,
+        context_rules.galvatron,
+        context_rules.deepspeed_ulysses,
+        context_rules.communication,
         rules.trace,
         galvatron_rules.profile,
         attention_rules.positions,
@@ -120,6 +124,7 @@ def _drafted(given: Mapping[Flag, Any], devices: int | None) -> Draft:
         optimizer_rules.qk_norm,
         optimizer_rules.decoupled_rate,
         optimizer_rules.embedding_decay,
+        layout_rules.zero_groups,
         rules.conditional_refusals,
         rules.batch,
         rules.token_limit,
