@@ -37,11 +37,18 @@ class Embedding(nnx.Module):
         self.positions = parameter(normal(shape, deviation, rngs), "embedding") if learned else None
 
     def __call__(self, tokens: jax.Array, context: Context) -> jax.Array:
-        table, layout, config = self.tokens[...], context.layout, context.config
-        ids = tokens - sbp.index(layout.tensor) * len(table)
+        return self.to_stream(self.look_up(tokens, context)[1], context)
+
+    def look_up(self, tokens: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:
+        """Each token's place in this device's table, and its row. Another device's token is out of range, and zeros."""
+        table = self.tokens[...]
+        ids = tokens - sbp.index(context.layout.tensor) * len(table)
         is_mine = (ids >= 0) & (ids < len(table))
-        found = jnp.where(is_mine[..., None], table.at[ids].get(mode="clip"), 0)
-        x = layout.from_rows(found.astype(context.dtype)).astype(jnp.float32) * config.embedding_scale
+        return ids, jnp.where(is_mine[..., None], table.at[ids].get(mode="clip"), 0).astype(context.dtype)
+
+    def to_stream(self, rows: jax.Array, context: Context) -> jax.Array:
+        layout, config = context.layout, context.config
+        x = layout.from_rows(rows).astype(jnp.float32) * config.embedding_scale
         if self.positions is not None:
             x += self.positions[...][sbp.convert(context.positions, layout.tensor, B, layout.residual)]
         x = context.replace(record=Record(dropout_site=0)).dropout(x, config.hidden_dropout)

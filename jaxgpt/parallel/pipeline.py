@@ -1,6 +1,8 @@
 """Run a step's micro-batches through the layers: one after another, or down a pipeline by its timetable."""
 
-from typing import Protocol
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +10,18 @@ from jax import lax
 
 from jaxgpt.parallel import sbp
 from jaxgpt.parallel.mesh import STAGE
-from jaxgpt.parallel.schedules import IDLE, MICRO_BATCH, Timetable
+from jaxgpt.parallel.schedules import CHUNK, IDLE, MICRO_BATCH
 from jaxgpt.parallel.split_gradient import Sums, add_sums
 from jaxgpt.parallel.stack import Chunk, Contexts, Index, Stack, repeat
+from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.parallel.unrolled import UnrolledStack
 from jaxgpt.util.trees import Tree
 
 Totals = tuple[Tree, list[Tree]]
 """Gradient accumulators: of the embedding and head, and of each segment of layers."""
+
+PASS = "pass"
+"""The scope of the branch that runs a chunk's layers one way."""
 
 
 class MicroBatches(Protocol):
@@ -47,27 +53,41 @@ def accumulate(
     return repeat(count, micro_batch, (sums, totals))
 
 
+class _Work(NamedTuple):
+    """A stage's part in one pass of a tick."""
+
+    m: jax.Array
+    chunk: Chunk
+    is_first: jax.Array
+    """Whether it is the model's first chunk."""
+    is_last: jax.Array
+
+
 def accumulate_pipelined(
-    batches: MicroBatches, stack: Stack, table: Timetable, count: Index, sums: Sums, totals: Totals | None
+    batches: MicroBatches, stack: Stack, strategy: Strategy, is_gpu: bool, count: Index, sums: Sums, totals: Totals | None
 ) -> tuple[Sums, Totals | None]:
     """The same over stages. Micro-batches from `count` on are left out."""
-    stage, stages = sbp.index((STAGE,)), table.stages
+    stage, stages, table = sbp.index((STAGE,)), strategy.pipeline, strategy.timetable
+    run = functools.partial(_run_chunk, strategy.branch_lengths(is_gpu))
     onward = [(source, (source + 1) % stages) for source in range(stages)]
     if table.virtual_stages == 1:
         onward.pop()  # only interleaved chunks go round again
 
-    def read(work: jax.Array) -> tuple[jax.Array, Chunk, jax.Array, jax.Array]:
-        """This stage's micro-batch and chunk, and whether that is the model's first chunk or its last."""
-        active = (work[stage, MICRO_BATCH] != IDLE) & (work[stage, MICRO_BATCH] < count)
-        m, chunk, slot = jnp.maximum(work[stage], 0)
-        position = chunk * stages + stage
-        return m, Chunk(chunk, slot, active), active & (position == 0), active & (position == table.depth - 1)
+    def read(work: jax.Array) -> _Work:
+        active = (work[:, MICRO_BATCH] != IDLE) & (work[:, MICRO_BATCH] < count)
+        positions = jnp.where(active, work[:, CHUNK] * stages + jnp.arange(stages), IDLE)
+        # An idle stage gets the first slot, which holds real values before any stage runs backward.
+        m, number, slot = jnp.where(active[stage], work[stage], 0)
+        chunk = Chunk(number, slot, own := jnp.array([*strategy.stage_layers, 0])[positions[stage]])
+        if strategy.masks_layers:
+            chunk = Chunk(number, slot, active.any() * max(strategy.stage_layers), live=own)
+        return _Work(m, chunk, positions[stage] == 0, positions[stage] == table.depth - 1)
 
-    # A collective across stages would deadlock inside a conditional, so each ppermute stays outside them all.
+    # A permute would deadlock in a branch that only some stages take, so those between stages stay outside them all.
     def forward(work: jax.Array, x: jax.Array, stash: Tree, sums: Sums) -> Tree:
         m, chunk, is_first, is_last = read(work)
         x = lax.cond(is_first, lambda: batches.embed(m), lambda: x)
-        return *stack.forward(x, batches.contexts(m), stash, sums, chunk), m, is_last
+        return *run(functools.partial(stack.forward, x, batches.contexts(m), stash, sums), chunk), m, is_last
 
     def evaluation_tick(carry: Tree, work: Tree) -> Tree:
         y, _, sums, m, is_last = forward(work, carry[0], None, carry[1])
@@ -86,7 +106,7 @@ def accumulate_pipelined(
 
         m, chunk, is_first, is_last = read(work[1])
         sums, dy, outer_totals = lax.cond(is_last, head, lambda totals: (sums, dy, totals), outer_totals)
-        dx, layer_totals = stack.backward(dy, batches.contexts(m), stash, layer_totals, chunk)
+        dx, layer_totals = run(functools.partial(stack.backward, dy, batches.contexts(m), stash, layer_totals), chunk)
         outer_totals = lax.cond(is_first, lambda t: batches.embed_backward(m, dx, t), lambda t: t, outer_totals)
         x = lax.ppermute(y, STAGE, onward)
         dy = lax.ppermute(dx, STAGE, [(target, source) for source, target in onward])
@@ -96,9 +116,18 @@ def accumulate_pipelined(
     if totals is None:
         (_, sums), _ = lax.scan(evaluation_tick, (x, sums), table.forward[: table.forward_ticks])
         return sums, None
-    stash = stack.new_stash(x, batches.contexts(0), table.slots)
+    stash = stack.new_stash(x, batches.contexts(0), table.slots, spare=strategy.masks_layers)
     # The spare place takes what the other chunks put out.
     outputs = lax.empty((table.waiting_outputs + 1, *x.shape), x.dtype) if table.waiting_outputs else None
     start = (x, x, sums, stash, outputs, totals)
     (_, _, sums, _, _, totals), _ = lax.scan(training_tick, start, (table.forward, table.backward))
     return sums, totals
+
+
+def _run_chunk(lengths: tuple[int, ...], layers: Callable[[Chunk], Tree], chunk: Chunk) -> Tree:
+    """In the branch for its length, if there are `lengths`, so that each loop over layers has a fixed one."""
+    if not lengths:
+        return layers(chunk)
+    branches = [functools.partial(layers, chunk._replace(length=length)) for length in lengths]
+    with jax.named_scope(PASS):
+        return lax.switch((jnp.array(lengths) < jnp.asarray(chunk.length)).sum(), branches)

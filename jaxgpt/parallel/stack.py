@@ -4,11 +4,13 @@ The backward loop is written out rather than left to `jax.grad`. That lets each 
 accumulator, lets ZeRO-3 gather a layer for just as long as it is used, and lets a pipeline run the two passes apart.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgpt.parallel import sbp
@@ -27,11 +29,14 @@ def repeat(count: Index, body: Callable[[Any, Tree], Tree], carry: Tree) -> Tree
 
 
 class Chunk(NamedTuple):
-    """Which of a stage's virtual chunks runs, and where its activations are stashed. An inactive one runs no layer."""
+    """Which of a stage's virtual chunks runs, and where its activations are stashed."""
 
     number: Index = 0
     slot: Index = 0
-    active: jax.Array | None = None
+    length: Index | None = None
+    """How many layers run. None outside a pipeline, where all do."""
+    live: jax.Array | None = None
+    """How many of those count, if not all. The rest run only to join in other stages' collectives."""
 
 
 class StackedLayers(NamedTuple):
@@ -67,12 +72,14 @@ class Stack:
         loops = loops_of([each.segment for each in layers])
         self.loops = [_LayerLoop({index: layers[index] for index in loop}) for loop in loops]
 
-    def new_stash(self, x: jax.Array, contexts: Contexts, slots: int = 1) -> list[Tree]:
+    def new_stash(self, x: jax.Array, contexts: Contexts, slots: int = 1, spare: bool = False) -> list[Tree]:
+        """A `spare` row, the last, takes what a chunk with no live layer would keep."""
+
         def stash(layers: StackedLayers) -> list[jax.Array]:
             layout, length = layers.segment.layout, layers.segment.length
             arguments = layers.gather(0)[0], self.boundary.move(x, layout), contexts[layout], jnp.int32(0)
             _, kept = jax.eval_shape(layers.halves.forward, *arguments)
-            return [lax.empty((slots * length, *array.shape), array.dtype) for array in kept]
+            return [lax.empty((slots * length + spare, *array.shape), array.dtype) for array in kept]
 
         return list(map(stash, self.layers))
 
@@ -81,7 +88,7 @@ class Stack:
     ) -> tuple[jax.Array, list[Tree] | None, Sums]:
         """With no stash, nothing is kept for a backward pass."""
         layout, filled = self.boundary, dict(enumerate(stash or ()))
-        for loop in self.loops:
+        for loop in self._reached(chunk):
             with jax.named_scope(loop.segment.name):
                 x, layout = layout.move(x, loop.segment.layout), loop.segment.layout
                 x, own, sums = loop.forward(x, contexts[layout], stash and loop.own(stash), sums, chunk)
@@ -93,12 +100,16 @@ class Stack:
     ) -> tuple[jax.Array, list[Tree]]:
         """The input's gradient, and `totals` with the weights' gradients added."""
         layout, added = self.boundary, dict(enumerate(totals))
-        for loop in reversed(self.loops):
+        for loop in reversed(self._reached(chunk)):
             with jax.named_scope(f"{loop.segment.name}_backward"):
                 dx, layout = layout.move(dx, loop.segment.layout), loop.segment.layout
                 dx, own = loop.backward(dx, contexts[layout], loop.own(stash), loop.own(totals), chunk)
             added |= own
         return layout.move(dx, self.boundary), list(added.values())
+
+    def _reached(self, chunk: Chunk) -> list["_LayerLoop"]:
+        length = chunk.length
+        return [loop for loop in self.loops if not isinstance(length, int) or loop.segment.places[0] < length]
 
 
 class _LayerLoop:
@@ -127,11 +138,14 @@ class _LayerLoop:
                 weights, early, x = self._weights(start + place, phase, +1, early, x)
                 arguments = weights, x, context, first + place * period + phase
                 if stash is None:
-                    x, more = layers.halves.whole(*arguments)
+                    y, more = layers.halves.whole(*arguments)
                 else:
-                    (x, more), kept = layers.halves.forward(*arguments)
-                    stash = stash | {index: _put(stash[index], chunk.slot * self.segment.length + place, kept)}
-                sums = add_sums(sums, more)
+                    (y, more), kept = layers.halves.forward(*arguments)
+                    row = chunk.slot * self.segment.length + place
+                    if chunk.live is not None and kept:
+                        row = jnp.where(chunk.live > 0, row, len(stash[index][0]) - 1)
+                    stash = stash | {index: _put(stash[index], row, kept)}
+                x, sums = self._if_live(chunk, place, (y, add_sums(sums, more)), (x, sums))
             return x, stash, sums, early
 
         early, x = self.stacks[self.order[0]].gather(start, after=x) if self.gathers_early else (None, x)
@@ -154,7 +168,8 @@ class _LayerLoop:
                 if self.segment.length == 1 or period > 1:
                     # Or XLA would merge recomputed values with the first ones, or recompute a whole period at once.
                     weights, kept, dx = lax.optimization_barrier((weights, kept, dx))
-                gradients, dx = layers.halves.backward(weights, context, first + place * period + phase, kept, dx)
+                found = layers.halves.backward(weights, context, first + place * period + phase, kept, dx)
+                gradients, dx = self._if_live(chunk, place, found, (jax.tree.map(lambda _: 0, found[0]), dx))
                 if self.reduces_late:
                     gradients, late = late, gradients
                 totals = add(totals, start + place, phase + self.reduces_late, gradients)
@@ -178,10 +193,21 @@ class _LayerLoop:
 
     def _span(self, chunk: Chunk) -> tuple[jax.Array, Index]:
         """The first layer's number, and how many trips run."""
-        if chunk.active is None:
+        if chunk.length is None:
             return jnp.int32(self.segment.numbers[0, 0, 0]), self.segment.length
-        numbers = jnp.asarray(self.segment.numbers, jnp.int32)[sbp.index((STAGE,)), chunk.number]
-        return numbers[0], jnp.where(chunk.active, (numbers >= 0).sum(), 0)
+        first = jnp.asarray(self.segment.numbers, jnp.int32)[sbp.index((STAGE,)), chunk.number, 0]
+        return first, self._trips(chunk.length)
+
+    def _trips(self, layers: Index) -> Index:
+        """Those that lie within a chunk's first layers."""
+        trips = (layers > np.array(self.segment.places)).sum()
+        return int(trips) if isinstance(layers, int) else trips
+
+    def _if_live(self, chunk: Chunk, place: Index, result: Tree, otherwise: Tree) -> Tree:
+        """A choice and not a product, since what does not count need not be finite."""
+        if chunk.live is None:
+            return result
+        return jax.tree.map(functools.partial(jnp.where, place < self._trips(chunk.live)), result, otherwise)
 
 
 def _take(stacks: Tree, row: Index) -> Tree:

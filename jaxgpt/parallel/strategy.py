@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from jaxgpt.errors import counted
 from jaxgpt.parallel.schedules import Timetable, timetable
 
+_MOST_LENGTHS = {True: 3, False: 1}
+_LEAST_GAIN = 0.03
+
 
 @dataclass(frozen=True)
 class LayerStrategy:
@@ -74,6 +77,22 @@ class Strategy:
     def timetable(self) -> Timetable:
         return timetable(self.schedule, self.pipeline, self.micro_batches, self.virtual_stages)
 
+    @property
+    def masks_layers(self) -> bool:
+        """Whether every stage runs the longest chunk whenever any stage runs, and discards what is not its own.
+
+        A ring's permutes involve every device, even though each pair lies within a stage, so no stage may skip one.
+        """
+        return self.pipeline > 1 and self.context > 1 and self.context_method == "ring"
+
+    def branch_lengths(self, is_gpu: bool) -> tuple[int, ...]:
+        """The layers in each branch of a pipeline's pass, the idle one first. Empty if a loop counts them as it runs.
+
+        A GPU waits for the host at each trip of such a loop, and once at a branch. But each branch is compiled apart.
+        """
+        lengths = {max(self.stage_layers)} if self.masks_layers else set(self.stage_layers)
+        return (0, *sorted(lengths)) if self.pipeline > 1 and len(lengths) <= _MOST_LENGTHS[is_gpu] else ()
+
     def replicas(self, layer: LayerStrategy) -> int:
         """Devices that compute with the same part of a layer's weights: its data and its context ones."""
         return self.stage_devices // layer.tensor
@@ -117,6 +136,30 @@ def even_stage_layers(layers: int, chunks: int, period: int = 1) -> tuple[int, .
     periods = -(-layers // period)
     counts = [period * (periods // chunks + (chunk < periods % chunks)) for chunk in range(chunks - 1)]
     return (*counts, layers - sum(counts))
+
+
+def balanced_stage_layers(layers: int, table: Timetable, head: float, period: int = 1) -> tuple[int, ...]:
+    """The division that makes a step shortest, where the head is as much work as `head` layers.
+
+    A tick lasts as long as the longest chunk, or as the last one with the head. Uneven chunks take more memory, so they
+    have to save a few percent.
+    """
+    chunks, periods = table.depth, -(-layers // period)
+    # Where outputs wait for the head, it shares its tick only with backward passes.
+    hidden_by_layer = 2 / 3 if table.waiting_outputs else 1
+
+    def duration(counts: tuple[int, ...]) -> float:
+        exposed = max(head - (max(counts) - counts[-1]) * hidden_by_layer, 0)
+        return table.forward_ticks * max(counts) + table.micro_batches * exposed
+
+    def with_last(last: int) -> tuple[int, ...]:
+        """Of the others, the first are the shorter, since the very first also runs the embedding."""
+        before = (periods - last) * period
+        return (*reversed(even_stage_layers(before, chunks - 1, period)), layers - before)
+
+    even = even_stage_layers(layers, chunks, period)
+    best = min(map(with_last, range(periods // chunks, 0, -1)), key=duration)
+    return best if duration(best) < (1 - _LEAST_GAIN) * duration(even) else even
 
 
 def domino_pieces(domino: int, tensor: int) -> int:

@@ -89,6 +89,27 @@ class ShardedParameter:
         gradient = gradient.astype(jnp.float32)
         return self._reduce(gradient) if self.zero >= 2 else gradient
 
+    def add_slice(self, total: jax.Array, first: jax.Array | int, gradient: jax.Array) -> jax.Array:
+        """Add the gradient of a table's rows from `first` on. ZeRO splits only a table's columns."""
+        before = jax.lax.dynamic_slice_in_dim(total, first, len(gradient), allow_negative_indices=False)
+        after = before + self.for_accumulator(gradient)
+        return jax.lax.dynamic_update_slice_in_dim(total, after, first, 0, allow_negative_indices=False)
+
+    def add_rows(self, total: jax.Array, ids: jax.Array, gradients: jax.Array) -> jax.Array:
+        """Add `gradients` [tokens, columns] to a table's rows `ids`, but for those that are out of range."""
+
+        def added(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+            # In fp32, because a frequent token's row adds up thousands of gradients.
+            return table.at[ids].add(rows.astype(jnp.float32), mode="drop", wrap_negative_indices=False)
+
+        if self.zero < 2:
+            return added(total, ids, gradients)
+        if len(ids) > len(total):  # the whole table's gradient is the smaller
+            return total + self._reduce(added(jnp.zeros((len(total), self.shape[1])), ids, gradients))
+        gradients = jnp.pad(gradients, [(0, 0), (0, self.padded_shape[1] - self.shape[1])])
+        group = self.layout.data
+        return added(total, sbp.convert(ids, group, S(0), B), sbp.convert(gradients, group, S(0), S(1)))
+
     def for_optimizer(self, total: jax.Array) -> jax.Array:
         if self.zero < 2:
             total = self._reduce(total)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxgpt.config import Config
 from jaxgpt.config.extensions import registered
@@ -85,7 +85,7 @@ class Objective:
             sums, totals = accumulate(batches, stack, count, sums, totals)
         else:
             assert isinstance(stack, Stack)
-            sums, totals = accumulate_pipelined(batches, stack, strategy.timetable, count, sums, totals)
+            sums, totals = accumulate_pipelined(batches, stack, strategy, self.is_gpu, count, sums, totals)
 
         means = {"live_tokens": batches.live_tokens}
         if batches.max_logit:
@@ -102,6 +102,11 @@ class Objective:
         with jax.named_scope("reduce_gradients"):
             gradients = jax.tree.map(ShardedParameter.for_optimizer, sharded, totals[0] | {"layers": totals[1]})
         return means, jax.tree.map(lambda gradient: gradient / scale, self.form.join(gradients))
+
+    @property
+    def is_gpu(self) -> bool:
+        mesh = self.storage.mesh
+        return isinstance(mesh, Mesh) and mesh.devices.flat[0].platform != "cpu"
 
     @functools.cached_property
     def layer_sums(self) -> dict[str, int]:
@@ -162,13 +167,25 @@ class LocalBatch:
         return {layout: self._context(m, layout) for layout in self.layouts}
 
     def embed(self, m: Index) -> jax.Array:
-        return self._embed(self._gathered("embedding"), m)
+        weights = self._gathered("embedding")
+        with jax.named_scope("embedding"):
+            tokens = self.layout.own_positions(self.inputs[m])
+            x = self.gpt.embedding.bind(weights)(tokens, self._context(m, self.layout))
+        return self.layout.move(x, self.boundary)
 
     def embed_backward(self, m: Index, dx: jax.Array, totals: Tree) -> Tree:
-        # In fp32, because a frequent token's row adds up thousands of gradients. Only the types are used.
+        """The table's gradient stays a row for each token until it is added, and so is never whole."""
+        # Only the types are used, and they make the gradients fp32.
         weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), self._gathered("embedding"))
-        (gradients,) = jax.vjp(lambda weights: self._embed(weights, m), weights)[1](dx)
-        return totals | {"embedding": _add(totals["embedding"], self.sharded["embedding"], gradients)}
+        context, sharded, own = self._context(m, self.layout), self.sharded["embedding"], totals["embedding"]
+        dx = self.boundary.move(dx, self.layout)
+        with jax.named_scope("embedding"):
+            ids, rows = self.gpt.embedding.bind(weights).look_up(self.layout.own_positions(self.inputs[m]), context)
+            _, pullback = jax.vjp(lambda w, rows: self.gpt.embedding.bind(w).to_stream(rows, context), weights, rows)
+            gradients, d_rows = pullback(dx)
+            table = sharded["tokens"].add_rows(own["tokens"], ids.ravel(), d_rows.reshape(ids.size, -1))
+        others = {name: _add(own[name], sharded[name], gradients[name]) for name in own if name != "tokens"}
+        return totals | {"embedding": others | {"tokens": table}}
 
     @jax.named_scope("head")
     def loss(self, m: Index, x: jax.Array) -> Sums:
@@ -176,17 +193,14 @@ class LocalBatch:
 
     def loss_backward(self, m: Index, x: jax.Array, totals: Tree) -> tuple[Sums, jax.Array, Tree]:
         owner = self.gpt.table_owner
-        total, sharded = totals[owner]["tokens"], self.sharded[owner]["tokens"]
         with jax.named_scope("head"):
             features, pullback = jax.vjp(functools.partial(self._features, m=m), self.weights["head"]["norm"], x)
-            start = total if sharded.zero < 2 else jnp.zeros(jax.eval_shape(self._table).shape, jnp.float32)
-            losses, (d_features, d_table) = self._score(features, m, start)
+            losses, (d_features, total) = self._score(features, m, totals[owner]["tokens"])
             d_norm, dx = pullback(d_features)
             if self.activation_rms:
                 losses |= self._last_squares(x, features, m)
         norm = _add(totals["head"]["norm"], self.sharded["head"]["norm"], d_norm)
         totals = totals | {"head": totals["head"] | {"norm": norm}}
-        total = d_table if sharded.zero < 2 else _add(total, sharded, d_table)
         return losses, dx, totals | {owner: totals[owner] | {"tokens": total}}
 
     def _row_numbers(self, m: Index, layout: Layout) -> jax.Array:
@@ -217,12 +231,6 @@ class LocalBatch:
             arrays["token_weights"] = moved(self._token_weights(m)) if is_needed else None
         return self.objective.context(layout, positions, **arrays)
 
-    def _embed(self, weights: Tree, m: Index) -> jax.Array:
-        with jax.named_scope("embedding"):
-            tokens = self.layout.own_positions(self.inputs[m])
-            x = self.gpt.embedding.bind(weights)(tokens, self._context(m, self.layout))
-        return self.layout.move(x, self.boundary)
-
     def _features(self, norm: Tree, x: jax.Array, m: Index) -> jax.Array:
         head = self.gpt.head.bind(self.weights["head"] | {"norm": norm})
         return head(self.boundary.move(x, self.layout), self._context(m, self.layout))
@@ -243,7 +251,9 @@ class LocalBatch:
     def _score(self, features: jax.Array, m: Index, d_table: jax.Array | None) -> tuple[Sums, Tree]:
         model, axes, weights = self.config.model, self.layout.tensor, self._token_weights(m)
         labels, extras = self.layout.own_positions(self.labels[m]), (self.own_loss, self.z_loss, self.max_logit)
-        sums, gradients = weighted_loss(features, self._table(), labels, weights, model, axes, d_table, *extras)
+        sharded = self.sharded[self.gpt.table_owner]["tokens"]
+        add = sharded.add_slice if sharded.zero >= 2 else None
+        sums, gradients = weighted_loss(features, self._table(), labels, weights, model, axes, d_table, *extras, add)
         return dict(zip(self.loss_names, sums, strict=True)), gradients
 
 

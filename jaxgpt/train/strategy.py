@@ -7,11 +7,12 @@ from jaxgpt.config import SETTINGS, Config, ModelConfig
 from jaxgpt.config.limits import MOST_PIPELINED
 from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
 from jaxgpt.model.attention import attention_calls
-from jaxgpt.model.counts import require_tensor_degree
+from jaxgpt.model.counts import head_flops_per_token, layer_flops_per_token, require_tensor_degree
 from jaxgpt.model.gpt import Gpt
 from jaxgpt.parallel.strategy import (
     LayerStrategy,
     Strategy,
+    balanced_stage_layers,
     domino_pieces,
     even_stage_layers,
     micro_batch_multiple,
@@ -47,9 +48,13 @@ def strategy_from_config(config: Config, devices: int) -> Strategy:
     group = parallel.zero_group
     if group and parallel.zero:
         group = math.gcd(group, devices // parallel.pipeline // parallel.vocab_tensor)
+
+    def layers_of(counts: tuple[int, ...]) -> tuple[LayerStrategy, ...]:
+        return tuple(layer if j < recomputed else kept for count in counts for j in range(count))
+
     strategy = Strategy(
         devices=devices,
-        layers=tuple(layer if j < recomputed else kept for count in stage_layers for j in range(count)),
+        layers=layers_of(stage_layers),
         vocabulary=dataclasses.replace(vocabulary, zero_group=group),
         global_batch_size=config.train.global_batch_size,
         micro_batches=1,
@@ -63,6 +68,12 @@ def strategy_from_config(config: Config, devices: int) -> Strategy:
     _check_layout(strategy, model)
     strategy = dataclasses.replace(strategy, micro_batches=_micro_batches(config, strategy))
     _check_batch(strategy)
+    # Where the last stage runs as many layers as any other, it gains nothing by owning fewer.
+    if parallel.stage_layers is None and strategy.pipeline > 1 and not strategy.masks_layers:
+        head = head_flops_per_token(model) / max(layer_flops_per_token(model), 1)
+        head /= 1 + sum(each.recompute == "full" for each in strategy.layers) / (3 * model.num_layers)
+        stage_layers = balanced_stage_layers(model.num_layers, strategy.timetable, head, len(Gpt(model).pattern))
+        strategy = dataclasses.replace(strategy, layers=layers_of(stage_layers), stage_layers=stage_layers)
     return strategy
 
 
