@@ -13,6 +13,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from jaxgpt.checkpoint.stored_arrays import trim_stored
+from jaxgpt.cluster import processes
+from jaxgpt.parallel.logical import Padded, held
 from jaxgpt.util.paths import FolderAlias
 from jaxgpt.util.trees import named_leaves
 
@@ -38,6 +41,11 @@ class ArrayWriter:
 
     def start(self, folder: Path, trees: Mapping[str, Any]) -> None:
         """Begin to write each tree to `folder/name`. On return the arrays are on the host, and may be donated."""
+        self._trims = {
+            f"{folder.name}/{name}": {key: x.shape for key, x in named_leaves(tree).items() if isinstance(x, Padded)}
+            for name, tree in trees.items()
+        }
+        trees = jax.tree.map(held, dict(trees))
         chunked = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)
         items = {name: ocp.args.PyTreeSave(tree, jax.tree.map(lambda _: chunked, tree)) for name, tree in trees.items()}
         self._parent = FolderAlias(folder.parent)
@@ -47,6 +55,9 @@ class ArrayWriter:
     def wait(self) -> None:
         """Return once all processes have written, or raise what went wrong. Safe in another thread."""
         self._checkpointer.wait_until_finished()
+        if processes.rank() == 0:  # Orbax can't leave padding out as it writes
+            for tree, shapes in self._trims.items():
+                trim_stored(self._parent.path / tree, shapes)
         _BEING_WRITTEN.discard(self._parent)
 
 
@@ -63,9 +74,17 @@ def read_tree(folder: Path, abstract: Any = None) -> Any:
     if abstract is None:
         on_host = ocp.RestoreArgs(restore_type=np.ndarray)
         how = jax.tree.map(lambda _: on_host, handler.metadata(path).tree)
-    else:
-        how = ocp.checkpoint_utils.construct_restore_args(abstract)
-    return handler.restore(path, args=ocp.args.PyTreeRestore(item=abstract, restore_args=how))
+        return handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=how))
+
+    def how_to_read(wanted: Any) -> Any:
+        """Where it is not strict, Orbax pads with zeros."""
+        return ocp.checkpoint_utils.construct_restore_args(held(wanted), strict=not isinstance(wanted, Padded))
+
+    item, how = jax.tree.map(held, abstract), jax.tree.map(how_to_read, abstract)
+    arrays = handler.restore(path, args=ocp.args.PyTreeRestore(item=item, restore_args=how))
+    return jax.tree.map(
+        lambda wanted, x: Padded(x, wanted.shape) if isinstance(wanted, Padded) else x, abstract, arrays
+    )
 
 
 def array_shapes(folder: Path) -> dict[str, tuple[int, ...]]:

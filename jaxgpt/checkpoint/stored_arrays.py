@@ -1,4 +1,4 @@
-"""Single arrays of a tree that Orbax wrote, read through TensorStore. Orbax itself can only restore whole arrays."""
+"""Single arrays of a tree that Orbax wrote, opened by TensorStore. Orbax itself handles only whole arrays."""
 
 import functools
 import itertools
@@ -45,6 +45,13 @@ def read_through(folder: Path, shapes: dict[str, tuple[int, ...]], share: tuple[
         keep_alive()
 
 
+def trim_stored(folder: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Cut the named arrays down to these shapes. Only their descriptions are rewritten."""
+    alias = FolderAlias(folder)
+    for name, shape in shapes.items():
+        _open(alias, name, write=True).resize(exclusive_max=shape, resize_metadata_only=True, shrink_only=True).result()
+
+
 def join_stores(folder: Path) -> None:
     """Write the index over what each process wrote, which Orbax leaves out if it takes the path for a pattern."""
     alias, transaction = FolderAlias(folder), tensorstore.Transaction(atomic=True)
@@ -55,9 +62,9 @@ def join_stores(folder: Path) -> None:
     transaction.commit_sync()
 
 
-def _open(folder: FolderAlias, name: str) -> Any:
+def _open(folder: FolderAlias, name: str, write: bool = False) -> Any:
     spec = {"driver": "zarr", "kvstore": {**_files(folder.path), "path": name}, "fill_missing_data_reads": False}
-    return tensorstore.open(spec, read=True).result()
+    return tensorstore.open(spec, read=True, write=write).result()
 
 
 def _files(folder: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from jaxgpt.data.tokenizer import Tokenizer, load_tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.inference.network import Network
 from jaxgpt.model.gpt import Gpt
+from jaxgpt.parallel.logical import put_as
 from jaxgpt.util.lazy_arrays import LazyArray
 from jaxgpt.util.paths import FolderAlias, expand_home
 from jaxgpt.util.trees import map_named
@@ -42,11 +43,7 @@ class StoredModel(abc.ABC):
         """The same tree, read: sharded as `abstract` says, or NumPy arrays without it."""
         if abstract is None:
             return jax.tree.map(lambda array: array[:], self.lazy_weights())
-        return jax.tree.map(
-            lambda array, wanted: jax.make_array_from_callback(array.shape, wanted.sharding, array.read),
-            self.lazy_weights(),
-            abstract,
-        )
+        return jax.tree.map(put_as, self.lazy_weights(), abstract)
 
     @property
     def origin(self) -> dict[str, Any]:

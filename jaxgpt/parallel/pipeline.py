@@ -64,7 +64,13 @@ class _Work(NamedTuple):
 
 
 def accumulate_pipelined(
-    batches: MicroBatches, stack: Stack, strategy: Strategy, is_gpu: bool, count: Index, sums: Sums, totals: Totals | None
+    batches: MicroBatches,
+    stack: Stack,
+    strategy: Strategy,
+    is_gpu: bool,
+    count: Index,
+    sums: Sums,
+    totals: Totals | None,
 ) -> tuple[Sums, Totals | None]:
     """The same over stages. Micro-batches from `count` on are left out."""
     stage, stages, table = sbp.index((STAGE,)), strategy.pipeline, strategy.timetable

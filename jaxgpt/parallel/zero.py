@@ -60,14 +60,11 @@ class ShardedParameter:
         is_copy = width < 4 or self.zero in (1, 2) or is_cut or bool(self.declared.sections)
         return (len(self.shape) > 1 and is_copy) * width * (self.local if self.zero == 3 else self.gathered)
 
-    def pad(self, x: jax.Array, by: int = 1) -> jax.Array:
+    def pad(self, x: jax.Array) -> jax.Array:
         """`x` must hold the whole of each padded dimension."""
         stacked = [0] * (x.ndim - len(self.shape))
         extra = stacked + [padded - size for size, padded in zip(self.shape, self.padded_shape, strict=True)]
-        return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, by * width, 0) for width in extra])
-
-    def unpad(self, x: jax.Array) -> jax.Array:
-        return self.pad(x, by=-1)
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, width, 0) for width in extra])
 
     # The rest run inside the step's shard_map, in this order.
 

@@ -212,13 +212,17 @@ class Trainer:
         initialize = jax.jit(self.storage.initial_weights, out_shardings=self.storage.shardings)
         return self._complete(dispatched(initialize(np.uint32(self.config.train.seed)), self.mesh), {})
 
-    def export_state(self, state: TrainState) -> Tree:
-        """A checkpoint's trees, with no trace of the layout. They may share buffers that the next step consumes."""
-        params, optimizer = self.storage.logical.join(state.params), self.optimizer.state.join(state.optimizer)
-        return _exported(params, optimizer, state.counters._asdict())
+    def export_state(self, state: TrainState, padded: bool = False) -> Tree:
+        """A checkpoint's trees, with no trace of the layout. They may share buffers that the next step consumes.
 
-    def abstract_export(self) -> Tree:
-        return _exported(self.storage.logical.abstract(), self.optimizer.state.abstract(), self._abstract_counters())
+        Ask for them `padded` to write them: an array that no device count divides is then `Padded`, and not replicated.
+        """
+        params = self.storage.logical.join(state.params, padded)
+        return _exported(params, self.optimizer.state.join(state.optimizer, padded), state.counters._asdict())
+
+    def abstract_export(self, padded: bool = False) -> Tree:
+        params, optimizer = self.storage.logical.abstract(padded), self.optimizer.state.abstract(padded)
+        return _exported(params, optimizer, self._abstract_counters())
 
     def import_state(self, exported: Tree) -> TrainState:
         """Consumes its argument. The optimizer and the counters start afresh where they are missing."""

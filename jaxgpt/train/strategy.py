@@ -9,6 +9,7 @@ from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
 from jaxgpt.model.attention import attention_calls
 from jaxgpt.model.counts import head_flops_per_token, layer_flops_per_token, require_tensor_degree
 from jaxgpt.model.gpt import Gpt
+from jaxgpt.model.loss import LARGEST_WHOLE_GRADIENT
 from jaxgpt.parallel.strategy import (
     LayerStrategy,
     Strategy,
@@ -70,11 +71,19 @@ def strategy_from_config(config: Config, devices: int) -> Strategy:
     _check_batch(strategy)
     # Where the last stage runs as many layers as any other, it gains nothing by owning fewer.
     if parallel.stage_layers is None and strategy.pipeline > 1 and not strategy.masks_layers:
-        head = head_flops_per_token(model) / max(layer_flops_per_token(model), 1)
-        head /= 1 + sum(each.recompute == "full" for each in strategy.layers) / (3 * model.num_layers)
-        stage_layers = balanced_stage_layers(model.num_layers, strategy.timetable, head, len(Gpt(model).pattern))
+        head, period = _head_in_layers(strategy, model), len(Gpt(model).pattern)
+        stage_layers = balanced_stage_layers(model.num_layers, strategy.timetable, head, period)
         strategy = dataclasses.replace(strategy, layers=layers_of(stage_layers), stage_layers=stage_layers)
     return strategy
+
+
+def _head_in_layers(strategy: Strategy, model: ModelConfig) -> float:
+    """The head's FLOPs over a layer's. Either may add a second forward pass to its three."""
+    vocabulary = strategy.vocabulary
+    is_large = model.vocab_size // vocabulary.tensor * model.hidden_size > LARGEST_WHOLE_GRADIENT
+    head = 3 + (is_large and vocabulary.zero >= 2 and (vocabulary.zero_group or strategy.replicas(vocabulary)) > 1)
+    layer = 3 + sum(each.recompute == "full" for each in strategy.layers) / model.num_layers
+    return head * head_flops_per_token(model) / max(layer * layer_flops_per_token(model), 1)
 
 
 def with_context_method(strategy: Strategy, model: ModelConfig, method: str) -> Strategy:

@@ -36,3 +36,11 @@ def test_a_parameter_is_cut_into_padded_stacks_and_joined_again(seed):
         assert_each_device_holds_its_part(stack, expected)
         assert stack.sharding.is_equivalent_to(jax.NamedSharding(mesh, piece.spec), stack.ndim)
     assert_each_device_holds_its_part(parameter.join(stacks), whole)
+
+    if (padded := parameter.padded) is not parameter:
+        joined = padded.join(stacks)
+        extra = [(0, held - size) for held, size in zip(joined.shape, shape, strict=True)]
+        assert_each_device_holds_its_part(joined, np.pad(whole, extra))
+        assert padded.is_stored_as_is or joined.addressable_shards[0].data.size * strategy.devices == joined.size
+        for stack, again in zip(stacks, jax.block_until_ready(padded.cut(joined)), strict=True):
+            assert_each_device_holds_its_part(again, np.asarray(stack))

@@ -1,11 +1,17 @@
-"""A pipeline's branches, and the ring that makes all its stages run the same layers."""
+"""How a pipeline divides its layers and branches, and the ring that makes all its stages run alike."""
+
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxgpt.config import load_config
+from jaxgpt.parallel.schedules import CHUNK, timetable
+from jaxgpt.parallel.strategy import balanced_stage_layers, even_stage_layers
 from jaxgpt.train.objective import Objective
+from jaxgpt.train.strategy import strategy_from_config
 from tests.layouts import (
     SHAPES,
     largest_difference,
@@ -92,3 +98,42 @@ def test_what_masked_layers_compute_reaches_no_gradient_and_no_metric():
 
     found = run(trainer_for("gpt2", 4, 4, watched, pipeline=2, stage_layers="2,3", zero=3, **RING))
     assert largest_difference(found, run(trainer_for("gpt2", 1, 1, watched))) < 1e-5
+
+
+def divisions(layers, chunks):
+    cuts = itertools.combinations(range(1, layers), chunks - 1)
+    return [tuple(np.diff([0, *each, layers]).tolist()) for each in cuts]
+
+
+def played(table, counts, head):
+    """A step's length, tick by tick, where a layer takes a third of its time forward."""
+    positions = [work[..., CHUNK] * table.stages + np.arange(table.stages) for work in (table.forward, table.backward)]
+    forward, backward = (np.where(at >= 0, np.array(counts)[np.maximum(at, 0)], 0) for at in positions)
+    return (forward / 3 + backward * 2 / 3 + head * (positions[1] == table.depth - 1)).max(axis=1).sum()
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+def test_the_default_division_is_near_the_quickest_of_all(schedule):
+    for (stages, chunks), layers, head in itertools.product(
+        [(2, 1), (3, 1), (4, 1), (2, 2)], [8, 13], [0.1, 1, 2.5, 6]
+    ):
+        table = timetable(schedule, stages, 8 * stages, chunks)
+        chosen = balanced_stage_layers(layers, table, head)
+        times = {counts: played(table, counts, head) for counts in divisions(layers, stages * chunks)}
+        # Interleaved, a long chunk may hide beside the head. The default does not count on that.
+        assert chunks > 1 or times[chosen] <= 1.04 * min(times.values()), (table, layers, head)
+        assert times[chosen] <= times[even_stage_layers(layers, stages * chunks)], (table, layers, head)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, (8, 9, 9, 6)),
+        ({"parallel.stage_layers": "8,8,8,8"}, (8, 8, 8, 8)),
+        ({"model.vocab_size": 32000}, (8, 8, 8, 8)),
+        ({"parallel.context": 2, "parallel.context_method": "ring"}, (8, 8, 8, 8)),
+    ],
+)
+def test_a_large_head_takes_the_place_of_layers(settings, expected):
+    config = load_config("llama3_8b", {"parallel.pipeline": 4} | settings)
+    assert strategy_from_config(config, 8).stage_layers == expected
