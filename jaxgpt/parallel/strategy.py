@@ -141,8 +141,8 @@ def even_stage_layers(layers: int, chunks: int, period: int = 1) -> tuple[int, .
 def balanced_stage_layers(layers: int, table: Timetable, head: float, period: int = 1) -> tuple[int, ...]:
     """A division that leaves room for a head that is as much work as `head` layers.
 
-    A tick is taken to last as long as the longest chunk, or as the last one with the head. Uneven chunks take more memory, so they
-    have to save a few percent.
+    A tick is taken to last as long as the longest chunk, or as the last one with the head. Uneven chunks take more
+    memory, so they have to save a few percent.
     """
     chunks, periods = table.depth, -(-layers // period)
     # Where outputs wait for the head, it shares its tick only with backward passes.
