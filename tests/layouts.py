@@ -71,7 +71,9 @@ OLMO = LLAMA | {
     "model__activation": "relu2",
     "train__z_loss": 0.03,
 }
-SHAPES = {"gpt2": GPT2, "llama": LLAMA, "gemma": GEMMA, "olmo": OLMO}
+# Its length and heads divide by every context degree, and its window is longer than some and shorter than others.
+LONG = GEMMA | {"model__seq_length": 24, "model__num_attention_heads": 24, "model__sliding_window": 6}
+SHAPES = {"gpt2": GPT2, "llama": LLAMA, "gemma": GEMMA, "olmo": OLMO, "long": LONG}
 
 
 def random_tokens(config, seed=0):

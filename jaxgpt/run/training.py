@@ -24,9 +24,10 @@ from jaxgpt.data.samples import Samples
 from jaxgpt.data.usage import source_usage
 from jaxgpt.errors import UserError, import_extra
 from jaxgpt.model.gpt import Gpt
-from jaxgpt.model.probe import check_dependencies
+from jaxgpt.model.probe import check_dependencies, check_places
 from jaxgpt.optim.groups import check_zeros_train
 from jaxgpt.optim.optimizer import Optimizer
+from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.run import messages, resume
 from jaxgpt.run.callbacks import Callbacks
 from jaxgpt.run.clock import Clock, choose_schedule
@@ -72,8 +73,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
         watchdog.on_failure = status.fail
         watchdog.progress("checking the checkpoint")
         start = find_start(config, workdir)
-        _check_model(start)
-        config, strategy = choose_strategy(start.config)
+        config, strategy = _check_and_lay_out(start)
         watchdog.progress("preparing the data")
         remaining, data = start.open_data(config)
         clock = Clock.of(config, start, remaining)
@@ -160,8 +160,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
 def compare_with_one_device(config: Config) -> None:
     """Run the first batches under the layout and on one device. Writes nothing."""
     start = find_start(config, None)
-    _check_model(start)
-    config, strategy = choose_strategy(start.config)
+    config, strategy = _check_and_lay_out(start)
     remaining, data = dataclasses.replace(start, checkpoint=None).open_data(config)
     batch = config.train.global_batch_size
     spans = [
@@ -193,7 +192,7 @@ def first_process_logs() -> Iterator[None]:
         package.setLevel(level)
 
 
-def _check_model(start: Start) -> None:
+def _check_and_lay_out(start: Start) -> tuple[Config, Strategy]:
     """Before the data is prepared, which can take long."""
     config, gpt = start.config, Gpt(start.config.model)
     optimizer = Optimizer(config)
@@ -202,6 +201,11 @@ def _check_model(start: Start) -> None:
     for layer in gpt.kinds:
         if layer.extensions:
             check_dependencies(layer, config.data.masks_documents)
+    config, strategy = choose_strategy(config)
+    if strategy.context > 1:
+        for layer in gpt.kinds:
+            check_places(layer)
+    return config, strategy
 
 
 def _with_move(parent: dict[str, Any], move: str | None, workdir: Path | None) -> dict[str, Any]:

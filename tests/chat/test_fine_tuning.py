@@ -56,7 +56,8 @@ def test_each_conversation_of_a_batch_is_scored_as_if_alone(folder, kind, resets
 @pytest.mark.parametrize(
     ("shape", "parallel"),
     [
-        ("llama", {"pipeline": 2, "tensor": 2, "sequence": True, "zero": 1, "vocab_tensor": 1}),
+        ("llama", {"pipeline": 2, "tensor": 2, "sequence": True, "zero": 1, "vocab_tensor": 1, "context": 2}),
+        pytest.param("gpt2", {"context": 4, "context_method": "ring"}, marks=pytest.mark.long),
         pytest.param("gpt2", {"zero": 3}, marks=pytest.mark.long),
         pytest.param("gpt2", {"tensor": 4, "sequence": True, "recompute": "full"}, marks=pytest.mark.long),
         pytest.param("gemma", {"tensor": 2, "domino": 2}, marks=pytest.mark.long),

@@ -63,7 +63,10 @@ LAYOUTS = {
     "gated-pipeline": ("gated", 2, layout(3, pipeline=2, recompute="full")),
     "gated-zero3": ("gated", 8, layout(2, zero=3)),
     "gated-all": ("gated", 8, layout(3, pipeline=2, tensor=2, sequence=True, zero=3)),
+    "gated-context": ("gated", 8, layout(tensor=2, sequence=True, context=2, vocab_tensor=1, zero=2)),
     "pattern-sequence": ("pattern", 4, layout(2, tensor=2, sequence=True, zero=3, domino=2)),
+    "pattern-context": ("pattern", 8, layout(2, tensor=2, sequence=True, context=2, zero=3, domino=2)),
+    "pattern-ring": ("pattern", 3, layout(context=3, context_method="ring", recompute="full")),
     "pattern-pipeline": ("pattern", 8, layout(3, pipeline=2, tensor=2, zero=2, schedule="gpipe")),
     "pattern-unrolled": (
         "pattern",
@@ -73,7 +76,15 @@ LAYOUTS = {
 }
 
 
-LONG = ("gated-sequence", "gated-pipeline", "gated-zero3", "pattern-unrolled")
+LONG = (
+    "gated-sequence",
+    "gated-pipeline",
+    "gated-zero3",
+    "pattern-unrolled",
+    "gated-context",
+    "pattern-sequence",
+    "pattern-ring",
+)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from jaxgpt.cli import main
 from jaxgpt.config import SETTINGS, load_config
 from jaxgpt.errors import UserError
 from jaxgpt.model.gpt import Gpt
-from jaxgpt.model.probe import check_dependencies
+from jaxgpt.model.probe import check_dependencies, check_places
 from tests.extend.conftest import EXAMPLES, FILES
 from tests.run.runs import assert_same_state, column, records, rewound, saved, status, untimed
 from tests.support import small_config, small_flags
@@ -212,6 +212,23 @@ def test_a_block_that_reads_what_it_must_not_is_refused(train, own_registry, tmp
 
     train(tmp_path, model__mlp="leaky", status=1)
     assert message in capsys.readouterr().err
+
+
+def test_a_block_that_counts_positions_by_itself_is_refused_a_share_of_them(train, own_registry, tmp_path, capsys):
+    @extend.register_mlp("wave", per_token=True)
+    class Wave(nnx.Module):
+        def __init__(self, config, rngs, *, counts: bool = False):
+            self.linear, self.counts = extend.ColumnLinear(config, 8, rngs), counts
+            self.output = extend.RowLinear(config, 8, rngs)
+
+        def __call__(self, x, context):
+            x = self.linear(x, context)
+            places = jnp.arange(x.shape[1])[None] if self.counts else context.positions
+            return self.output(x * jnp.cos(places)[..., None], context)
+
+    check_places(Gpt(small_config(model__mlp="wave").model).kinds[0])
+    train(tmp_path, model__mlp="wave", wave__counts=True, parallel__context=2, status=1)
+    assert "wave counts positions by itself" in capsys.readouterr().err
 
 
 def test_a_block_that_ignores_document_masks_is_reported(caplog):

@@ -76,7 +76,8 @@ def assert_steps(trainer, tolerance=1e-4, **how):
     [
         (1, {}),
         (8, {}),
-        (8, {"zero": 3, "tensor": 2}),
+        (8, {"zero": 3, "tensor": 2, "context": 2, "zero_group": 2}),
+        pytest.param(8, {"zero": 3, "tensor": 2}, marks=pytest.mark.long),
         (8, {"zero": 1, "tensor": 2, "pipeline": 2, "virtual_stages": 2, "strided": True}),
         (6, {"zero": 2}),
         pytest.param(4, {"tensor": 4}, marks=pytest.mark.long),

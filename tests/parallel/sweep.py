@@ -15,15 +15,16 @@ from tests.support import small_config
 def random_strategy(draw, config):
     def layer(devices):
         switches = draw.random() < 0.3, draw.random() < 0.5
-        return LayerStrategy(
-            draw.choice(divisors(devices)), *switches, draw.randrange(4), draw.choice(["none", "selective", "full"])
-        )
+        tensor, recompute = draw.choice(divisors(devices // context)), draw.choice(["none", "selective", "full"])
+        group = draw.choice([None, draw.choice(divisors(devices // tensor))])
+        return LayerStrategy(tensor, *switches, draw.randrange(4), recompute, group)
 
     depth = config.model.num_layers
     while True:
         devices = draw.choice([4, 6, 8])
         stages = draw.choice([1, *(d for d in divisors(devices) if d <= depth)])
         chunks = stages * draw.randint(1, depth // stages) if stages > 1 else 1
+        context = draw.choice(divisors(devices // stages))
         cuts = [0, *sorted(draw.sample(range(1, depth), chunks - 1)), depth]
         kinds = [layer(devices // stages) for _ in range(draw.randint(1, 3))]
         strategy = Strategy(
@@ -36,6 +37,8 @@ def random_strategy(draw, config):
             pipeline=stages,
             schedule=draw.choice(["gpipe", "1f1b"]),
             domino=draw.choice([1, 1, 2]),
+            context=context,
+            context_method=draw.choice(["all_to_all", "ring"]),
         )
         strategy = runnable(strategy)[0]
         try:

@@ -41,12 +41,12 @@ EVERY_LAYER_DIFFERENT = {
 MIXED_STAGES = {"layers": (*[Layer(tensor=2, sequence=True), Layer(zero=3), Layer(zero=3)] * 2,)[:5]}
 
 CASES = [
-    case("data8", "gpt2", 8),
+    case("data8", "gpt2", 8, marks=pytest.mark.long),
     case("tensor4-data2", "gpt2", 8, tensor=4),
     case("accumulate4", "gpt2", 1, steps=4),
-    case("zero1", "llama", 8, steps=2, zero=1),
-    case("zero2", "gpt2", 8, steps=2, zero=2),
-    case("zero3", "llama", 8, steps=2, zero=3),
+    case("zero1", "llama", 8, steps=2, zero=1, zero_group=4),
+    case("zero2", "gpt2", 8, steps=2, zero=2, marks=pytest.mark.long),
+    case("zero3", "llama", 8, steps=2, zero=3, marks=pytest.mark.long),
     case("sequence", "llama", 4, tensor=4, sequence=True, recompute="selective"),
     case("domino", "gpt2", 2, tensor=2, domino=2),
     case("gpipe", "llama", 2, steps=3, pipeline=2, schedule="gpipe"),
@@ -89,11 +89,18 @@ EACH_LAYOUT = {
     "gpipe": (3, {"steps": 3, "pipeline": 3, "schedule": "gpipe"}),
     "everything": (8, {"steps": 4, "pipeline": 2, "tensor": 2, "zero": 2, "sequence": True, "domino": 3}),
     "per-layer": (8, {"steps": 2, "strategy": EVERY_LAYER_DIFFERENT}),
+    "ring": (8, {"steps": 2, "context": 2, "context_method": "ring", "tensor": 2, "sequence": True, "zero": 2}),
+    "all-to-all": (6, {"context": 3, "context_method": "all_to_all", "zero": 3, "zero_group": 2}),
 }
 CASES += [
     case(name, shape, devices, marks=pytest.mark.long, **how)
     for shape in ("gemma", "olmo")
     for name, (devices, how) in EACH_LAYOUT.items()
+]
+CASES += [
+    case(f"{method}{degree}", "long", degree, marks=pytest.mark.long, context=degree, context_method=method)
+    for method in ("all_to_all", "ring")
+    for degree in (2, 3, 4, 8)
 ]
 
 

@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import math
 from types import SimpleNamespace
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 from jaxgpt.config import load_config
 from jaxgpt.errors import UserError, divisors
 from jaxgpt.parallel import mesh as mesh_module
-from jaxgpt.parallel.mesh import build_mesh, layout_of
+from jaxgpt.parallel.mesh import abstract_mesh, build_mesh, layout_of
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy, runnable
 from jaxgpt.train.strategy import strategy_from_config
 from tests.support import small_config
@@ -31,6 +32,17 @@ from tests.support import small_config
         (1, {"train__micro_batch_size": 2, "train__accumulation_steps": 2}, r"accumulation_steps=2 contradicts"),
         (2, {"parallel__tensor": 2, "parallel__domino": 3}, r"parallel.domino=3"),
         (4, {"parallel__tensor": 4, "parallel__sequence": True, "model__seq_length": 18}, r"length of 16 or 20"),
+        (8, {"parallel__context": 3}, r"parallel.context=3 must divide .* Use 2 or 4"),
+        (8, {"parallel__context": 8, "parallel__tensor": 2}, r"parallelism leave, 4. Use 4"),
+        (4, {"parallel__context": 4, "model__seq_length": 18}, r"model.seq_length=18 .* Use 2"),
+        (8, {"parallel__context": 8, "parallel__context_method": "all_to_all"}, r"4 attention heads .* Use `ring`"),
+        (
+            4,
+            {"parallel__context": 2, "parallel__tensor": 2, "parallel__sequence": True, "model__seq_length": 18},
+            r"parallel.context split model.seq_length=18 over 4",
+        ),
+        (8, {"parallel__zero": 3, "parallel__zero_group": 3}, r"zero_group=3 does not divide the 8 .* Use 2 or 4"),
+        (8, {"parallel__zero_group": 4}, r"Set parallel.zero"),
     ],
 )
 def test_sizes_that_do_not_divide_name_the_key_and_the_nearest_values(devices, settings, message):
@@ -66,9 +78,35 @@ def test_the_nearest_runnable_strategy_names_the_layers_that_changed():
     assert runnable(dataclasses.replace(wanted, pipeline=1, stage_layers=(6,)))[1] == []
 
 
+@pytest.mark.parametrize(
+    ("context", "tensor", "groups", "method"),
+    [(2, 2, 4, "all_to_all"), (4, 2, 4, "ring"), (2, 1, 1, "ring"), (3, 1, 4, "ring"), (16, 1, 4, "ring")],
+)
+def test_auto_takes_an_all_to_all_only_where_the_key_value_heads_go_round(context, tensor, groups, method):
+    layout = {"parallel__context": context, "parallel__tensor": tensor}
+    config = small_config(model__seq_length=48, model__num_query_groups=groups, **layout)
+    assert strategy_from_config(config, context * tensor).context_method == method
+
+
+def groups_over(ranks, mesh, names):
+    axes = [mesh.axis_names.index(axis) for axis in names]
+    return np.moveaxis(ranks, axes, range(-len(axes), 0)).reshape(-1, math.prod(ranks.shape[axis] for axis in axes))
+
+
 def tensor_groups(mesh, layer):
-    axes = [mesh.axis_names.index(axis) for axis in layout_of(layer, mesh).tensor]
-    return np.moveaxis(mesh.devices, axes, range(-len(axes), 0)).reshape(-1, layer.tensor)
+    return groups_over(mesh.devices, mesh, layout_of(layer, mesh).tensor)
+
+
+def test_tensor_context_and_zero_groups_nest_as_runs_of_adjacent_ranks():
+    for tensor, context, data in itertools.product([1, 2, 3], [1, 2, 3, 16], [1, 6, 8, 30]):
+        devices = tensor * context * data
+        for group in (context * size for size in divisors(data)):
+            layer = LayerStrategy(tensor, zero=3, zero_group=group)
+            mesh = abstract_mesh(Strategy(devices, (layer,), layer, data, 1, (1,), context=context))
+            layout, ranks = layout_of(layer, mesh), np.arange(devices).reshape(mesh.axis_sizes)
+            for axes, size in ((), 1), (layout.context, context), (layout.of_weights.data, group):
+                found = np.sort(groups_over(ranks, mesh, axes + layout.tensor))
+                np.testing.assert_array_equal(found, ranks.reshape(-1, size * tensor))
 
 
 @pytest.mark.parametrize("count", [6, 12, 16, 24])

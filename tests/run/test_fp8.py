@@ -24,7 +24,7 @@ def test_a_layout_moves_the_gradients_less_than_fp8_itself_does():
     shared = {"train__fp8": True, "parallel__tensor": 2, "train__accumulation_steps": 2}
     for layout in (
         {"parallel__pipeline": 2, "parallel__zero": 2, "parallel__sequence": True, "parallel__recompute": "full"},
-        {"parallel__zero": 3, "parallel__domino": 2, "compiler__unroll_layers": True},
+        {"parallel__zero": 3, "parallel__domino": 2, "parallel__context": 2, "compiler__unroll_layers": True},
     ):
         assert np.linalg.norm(gradients(8, **shared, **layout) - alone) < 0.3 * rounding
 
