@@ -83,6 +83,8 @@ def _backward(
         return tuple(map(jnp.add, sums, (_shifted(dq, -lag), dk, dv)))
 
     dq, dk, dv = (x.astype(q.dtype) for x in _go_round(axes, spec, (k, v, masks.key_documents), visit))
+    # Or XLA joins the way home of dk with the last hop of dv, which then misses its call.
+    dk, dv = lax.optimization_barrier((dk, dv))
     return dq, *_passed_on((dk, dv), axes, 1 - len(hop_specs(spec, lax.axis_size(axes))))
 
 
@@ -94,7 +96,9 @@ def _go_round(axes: Axes, spec: AttentionSpec, visitor: Any, visit: Callable[...
         visitor, so_far = carry
         following = None if is_last else _passed_on(visitor, axes)
         with jax.named_scope(f"{WINDOW}{spec.window or spec.length}"):
-            return following, visit(spec, hop, visitor, so_far)
+            carry = following, visit(spec, hop, visitor, so_far)
+        # Or XLA may join this hop's transfer with the next one's, and hide neither.
+        return carry if is_last else lax.optimization_barrier(carry)
 
     carry = step(specs[0], 0, (visitor, None), is_last=len(specs) == 1)
     for own, run in itertools.groupby(range(1, len(specs) - 1), key=specs.__getitem__):
