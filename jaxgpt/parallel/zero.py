@@ -60,14 +60,11 @@ class ShardedParameter:
         is_copy = width < 4 or self.zero in (1, 2) or is_cut or bool(self.declared.sections)
         return (len(self.shape) > 1 and is_copy) * width * (self.local if self.zero == 3 else self.gathered)
 
-    def pad(self, x: jax.Array, by: int = 1) -> jax.Array:
+    def pad(self, x: jax.Array) -> jax.Array:
         """`x` must hold the whole of each padded dimension."""
         stacked = [0] * (x.ndim - len(self.shape))
         extra = stacked + [padded - size for size, padded in zip(self.shape, self.padded_shape, strict=True)]
-        return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, by * width, 0) for width in extra])
-
-    def unpad(self, x: jax.Array) -> jax.Array:
-        return self.pad(x, by=-1)
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, width, 0) for width in extra])
 
     # The rest run inside the step's shard_map, in this order.
 
@@ -88,6 +85,27 @@ class ShardedParameter:
     def for_accumulator(self, gradient: jax.Array) -> jax.Array:
         gradient = gradient.astype(jnp.float32)
         return self._reduce(gradient) if self.zero >= 2 else gradient
+
+    def add_slice(self, total: jax.Array, first: jax.Array | int, gradient: jax.Array) -> jax.Array:
+        """Add the gradient of a table's rows from `first` on. ZeRO splits only a table's columns."""
+        before = jax.lax.dynamic_slice_in_dim(total, first, len(gradient), allow_negative_indices=False)
+        after = before + self.for_accumulator(gradient)
+        return jax.lax.dynamic_update_slice_in_dim(total, after, first, 0, allow_negative_indices=False)
+
+    def add_rows(self, total: jax.Array, ids: jax.Array, gradients: jax.Array) -> jax.Array:
+        """Add `gradients` [tokens, columns] to a table's rows `ids`, but for those that are out of range."""
+
+        def added(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+            # In fp32, because a frequent token's row adds up thousands of gradients.
+            return table.at[ids].add(rows.astype(jnp.float32), mode="drop", wrap_negative_indices=False)
+
+        if self.zero < 2:
+            return added(total, ids, gradients)
+        if len(ids) > len(total):  # the whole table's gradient is the smaller
+            return total + self._reduce(added(jnp.zeros((len(total), self.shape[1])), ids, gradients))
+        gradients = jnp.pad(gradients, [(0, 0), (0, self.padded_shape[1] - self.shape[1])])
+        group = self.layout.data
+        return added(total, sbp.convert(ids, group, S(0), B), sbp.convert(gradients, group, S(0), S(1)))
 
     def for_optimizer(self, total: jax.Array) -> jax.Array:
         if self.zero < 2:

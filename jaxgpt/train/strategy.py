@@ -7,11 +7,13 @@ from jaxgpt.config import SETTINGS, Config, ModelConfig
 from jaxgpt.config.limits import MOST_PIPELINED
 from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
 from jaxgpt.model.attention import attention_calls
-from jaxgpt.model.counts import require_tensor_degree
+from jaxgpt.model.counts import head_flops_per_token, layer_flops_per_token, require_tensor_degree
 from jaxgpt.model.gpt import Gpt
+from jaxgpt.model.loss import LARGEST_WHOLE_GRADIENT
 from jaxgpt.parallel.strategy import (
     LayerStrategy,
     Strategy,
+    balanced_stage_layers,
     domino_pieces,
     even_stage_layers,
     micro_batch_multiple,
@@ -47,9 +49,13 @@ def strategy_from_config(config: Config, devices: int) -> Strategy:
     group = parallel.zero_group
     if group and parallel.zero:
         group = math.gcd(group, devices // parallel.pipeline // parallel.vocab_tensor)
+
+    def layers_of(counts: tuple[int, ...]) -> tuple[LayerStrategy, ...]:
+        return tuple(layer if j < recomputed else kept for count in counts for j in range(count))
+
     strategy = Strategy(
         devices=devices,
-        layers=tuple(layer if j < recomputed else kept for count in stage_layers for j in range(count)),
+        layers=layers_of(stage_layers),
         vocabulary=dataclasses.replace(vocabulary, zero_group=group),
         global_batch_size=config.train.global_batch_size,
         micro_batches=1,
@@ -63,7 +69,21 @@ def strategy_from_config(config: Config, devices: int) -> Strategy:
     _check_layout(strategy, model)
     strategy = dataclasses.replace(strategy, micro_batches=_micro_batches(config, strategy))
     _check_batch(strategy)
+    # Where the last stage runs as many layers as any other, it gains nothing by owning fewer.
+    if parallel.stage_layers is None and strategy.pipeline > 1 and not strategy.masks_layers:
+        head, period = _head_in_layers(strategy, model), len(Gpt(model).pattern)
+        stage_layers = balanced_stage_layers(model.num_layers, strategy.timetable, head, period)
+        strategy = dataclasses.replace(strategy, layers=layers_of(stage_layers), stage_layers=stage_layers)
     return strategy
+
+
+def _head_in_layers(strategy: Strategy, model: ModelConfig) -> float:
+    """The head's FLOPs over a layer's. Either may add a second forward pass to its three."""
+    vocabulary = strategy.vocabulary
+    is_large = model.vocab_size // vocabulary.tensor * model.hidden_size > LARGEST_WHOLE_GRADIENT
+    head = 3 + (is_large and vocabulary.zero >= 2 and (vocabulary.zero_group or strategy.replicas(vocabulary)) > 1)
+    layer = 3 + sum(each.recompute == "full" for each in strategy.layers) / model.num_layers
+    return head * head_flops_per_token(model) / max(layer * layer_flops_per_token(model), 1)
 
 
 def with_context_method(strategy: Strategy, model: ModelConfig, method: str) -> Strategy:
