@@ -141,7 +141,7 @@ def domino() -> None:
 
 
 LONG = {"model__max_position_embeddings": 131072, "train__micro_batch_size": 1, "parallel__zero": 3}
-LONG["compiler__unroll_layers"] = False
+LONG |= {"compiler__unroll_layers": False}
 
 
 def context() -> None:

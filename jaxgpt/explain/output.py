@@ -12,6 +12,7 @@ from jaxgpt.explain.inspection import Inspection, Parameter
 from jaxgpt.explain.program import Collective, Operation, Program
 from jaxgpt.explain.structure import scope_names
 from jaxgpt.model.counts import parameter_count
+from jaxgpt.parallel.pipeline import PASS
 from jaxgpt.parallel.schedules import CHUNK, IDLE, MICRO_BATCH, Timetable
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.util.text import columns, size_text
@@ -155,7 +156,7 @@ def _overlap(collective: Collective) -> str:
 def _whereabouts(collective: Collective) -> str:
     loops = [loop.name for loop in collective.loops]
     # A stack's last name is the primitive's.
-    scopes = [name for name in scope_names(collective.scope)[:-1] if name not in loops]
+    scopes = [name for name in scope_names(collective.scope)[:-1] if name not in (*loops, PASS)]
     path = " > ".join([*map(str, collective.loops), *scopes[:1]]) or "outside the loops"
     return path + ", conditional" * collective.in_conditional
 
@@ -164,12 +165,14 @@ def _pipeline_lines(strategy: Strategy) -> list[str]:
     if strategy.pipeline == 1:
         return []
     facts = _pipeline(strategy)
+    discards = "Under a ring, a stage that has less to do runs the longest chunk too. Executed FLOPs count that."
     letters = " A letter names the virtual stage." * (strategy.virtual_stages > 1)
     return [
         f"Pipeline: {strategy.schedule}, {facts['ticks']} ticks, {facts['idle_share']:.1%} idle "
         f"(ideal: {facts['ideal_idle_share']:.1%}); a stage holds up to {facts['chunks_held']} chunks of activations",
         *(f"  {line}" for line in facts["picture"]),
         f"Each column is a tick, and shows the micro-batch that runs forward (F) and backward (B).{letters}",
+        *[discards] * strategy.masks_layers,
     ]
 
 
@@ -245,9 +248,7 @@ def _advice(step: Inspection) -> str:
     if step.peak_bytes <= step.limit_bytes:
         return "The step fits, but a save copies layers that are mixed, interleaved or uneven. Avoid those"
     if step.peak_bytes - step.memory.activations < 0.9 * step.limit_bytes:
-        if step.strategy.micro_batch_size(step.strategy.layers[0]) == 1:
-            return "The state alone fits, but not with one sample. Try a higher parallel.context, or parallel.recompute"
-        return "The state alone fits. Try a smaller train.micro_batch_size, or parallel.recompute"
+        return "The state alone fits. Try a smaller train.micro_batch_size, parallel.recompute or parallel.context"
     if any(layer.zero_group for layer in step.strategy.layers):
         return "The state leaves no room. Split it further, with a larger parallel.zero_group or parallel.tensor"
     return "The state leaves no room. Split it with parallel.zero, parallel.tensor or parallel.pipeline"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxgpt.explain.hlo import Array, Computation, Groups, Instruction, Module, device_groups, numbers, parse_module
-from jaxgpt.explain.structure import NETWORK, Place, StepStructure, is_layer_scope, scope_names
+from jaxgpt.explain.structure import NETWORK, Place, StepStructure, scope_names
 from jaxgpt.kernels.attention import KERNELS, AttentionKernel, CustomCall
 from jaxgpt.optim import orthogonalize
 from jaxgpt.train.step import Trainer
@@ -31,8 +31,7 @@ class Operation(Place):
 
     @property
     def in_layer(self) -> bool:
-        """Whether it is a layer's work, in a loop over layers or unrolled."""
-        return any(loop.over_layers for loop in self.loops) or any(map(is_layer_scope, scope_names(self.scope)))
+        return self.is_in_layer(self.scope)
 
 
 @dataclass(frozen=True, kw_only=True)

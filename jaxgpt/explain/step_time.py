@@ -77,8 +77,17 @@ def _exposed(collective: Collective, group: Group, links: Links, kernel_seconds:
 
 
 def _idle_seconds(kernels: list[Kernel], strategy: Strategy) -> float:
-    """Kernels' times are means over the stages. In lock step, all wait for the longest chunk, and for the head."""
-    layers = sum(kernel.step_seconds for kernel in kernels if any(loop.over_layers for loop in kernel.place.loops))
+    """Kernels' times are means over the stages. In lock step, all wait for the longest chunk, and for the head.
+
+    A short last chunk leaves the head room. Stages that run every layer and discard some are idle only for the head.
+    """
+    layers = sum(kernel.step_seconds for kernel in kernels if kernel.place.is_in_layer(kernel.scope))
     head = sum(kernel.step_seconds for kernel in kernels if "head" in scope_names(kernel.scope))
-    unevenness = max(strategy.stage_layers) * len(strategy.stage_layers) / sum(strategy.stage_layers)
-    return layers * (unevenness / (1 - strategy.timetable.idle_share()) - 1) + head * (strategy.pipeline - 1)
+    counts, table, stages = strategy.stage_layers, strategy.timetable, strategy.pipeline
+    if strategy.masks_layers:
+        return head * (stages - 1)
+    one_layer = layers * stages / sum(counts)  # for all micro-batches
+    # Where outputs wait for the head, it shares its tick with backward passes alone.
+    room = one_layer * (max(counts) - counts[-1]) * (2 / 3 if table.waiting_outputs else 1)
+    longest = one_layer * max(counts) * strategy.virtual_stages / (1 - table.idle_share())
+    return longest + max(head * stages - room, 0) - layers - head

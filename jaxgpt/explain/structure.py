@@ -11,6 +11,7 @@ from jaxgpt.cluster.profile import Group
 from jaxgpt.explain.hlo import Groups, Instruction
 from jaxgpt.kernels.spec import WINDOW
 from jaxgpt.parallel.mesh import STAGE, Layout
+from jaxgpt.parallel.pipeline import PASS
 from jaxgpt.train.step import Trainer
 
 KERNEL = "kernel"
@@ -35,7 +36,7 @@ class WhileLoop:
     name: str
     """`micro-batches`, a pipeline's `ticks`, or the scope around it: `layers_0-11`, `layers_0-11_backward`, `ring`."""
     trips: int | None
-    """None where only the run knows, as for the layers of a pipeline's tick."""
+    """None where only the run knows, as for the layers of a pipeline whose chunks have many lengths."""
 
     @property
     def over_layers(self) -> bool:
@@ -55,11 +56,17 @@ class Place:
     runs: float | None = 1.0
     """Times that a device runs it in a step with a full batch, averaged over a pipeline's stages. None if unknown."""
 
+    def is_in_layer(self, scope: str) -> bool:
+        """Whether what has this scope here is a layer's work, in a loop over layers or not."""
+        return any(loop.over_layers for loop in self.loops) or any(map(is_layer_scope, scope_names(scope)))
+
 
 class StepStructure:
     def __init__(self, trainer: Trainer) -> None:
         self._strategy, self._mesh, self._vocabulary = trainer.strategy, trainer.mesh, trainer.storage.vocabulary
-        self._segments = {segment.name: segment for segment in trainer.objective().form.segments}
+        objective = trainer.objective()
+        self._segments = {segment.name: segment for segment in objective.form.segments}
+        self._branch_lengths = self._strategy.branch_lengths(objective.is_gpu)
         self._hosts = [(getattr(device, "slice_index", 0), device.process_index) for device in self._mesh.devices.flat]
         card = find_card(trainer.device.device_kind)
         self._host_link = "host" if card is None else "NVLink" if card.link_bytes_per_second > PCIE_5 else "PCIe"
@@ -76,6 +83,8 @@ class StepStructure:
             branches = instruction.called("branch_computations") or [
                 instruction.called(f"{value}_computation")[0] for value in ("false", "true")
             ]
+            if scope_names(instruction.scope)[-1:] == [PASS]:
+                return list(zip(branches, self._in_pass(place), strict=True))
             return [(branch, self._in_branch(place, is_true=number > 0)) for number, branch in enumerate(branches)]
         return [((instruction.called("calls") or instruction.called("to_apply"))[0], place)]
 
@@ -92,6 +101,14 @@ class StepStructure:
         elif name == "micro-batches":  # while the batch ramps up, the run decides how many
             runs = self._turns
         return replace(place, loops=(*place.loops, WhileLoop(name, trips)), runs=runs)
+
+    def _in_pass(self, place: Place) -> list[Place]:
+        """A tick's pass has a branch for an idle stage, and then one for each length of chunk."""
+        strategy = self._strategy
+        busy = [self._turns * strategy.stage_layers.count(length) for length in self._branch_lengths[1:]]
+        busy = [strategy.timetable.forward_ticks] if strategy.masks_layers else busy
+        idle = None if place.runs is None else place.runs - sum(busy)
+        return [replace(place, in_conditional=True, runs=runs) for runs in (idle, *busy)]
 
     def _in_branch(self, place: Place, is_true: bool) -> Place:
         """In a tick, a true branch is the first or last stage's extra work. Any other branch counts as always run."""

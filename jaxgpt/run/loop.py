@@ -161,7 +161,7 @@ class TrainingLoop:
         with self.stopwatch.charging("checkpoint"):
             lines = self.metrics.sync()
             self.progress.seconds = self.stopwatch.seconds()
-            exported = self.trainer.export_state(state)
+            exported = self.trainer.export_state(state, padded=True)
             reached = {"progress": dataclasses.asdict(self.progress), **lines}
             self.checkpoints.save(exported, reached, prune=not self._divergence.steps)
 

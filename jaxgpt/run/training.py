@@ -152,7 +152,7 @@ def train(config: Config, workdir: Path | None, stop: StopRequests, watchdog: Wa
             report_step_profile(config.log, trainer, state, loop.seconds_per_step())
         if config.log.sample_tokens and progress.step == remaining.last_step and not stop.reason(progress.step):
             watchdog.progress("generating a sample")
-            messages.show_sample(config, trainer.export_state(state)["params"], start.tokenizer, workdir)
+            messages.show_sample(config, trainer.storage.logical.join(state.params), start.tokenizer, workdir)
         status.write("stopped_early" if early else "finished", early)
     return config.train.early_exit_status if early else 0
 
@@ -238,7 +238,7 @@ def _prepare(workdir: Path, config: Config, start: Start, facts: dict[str, objec
 
 def _try_saving(checkpoints: CheckpointWriter, trainer: Trainer, state: TrainState) -> None:
     """Better to learn now than hours on that the disk, or the copy that some layouts save from, does not fit."""
-    exported = jax.block_until_ready(trainer.export_state(state))
+    exported = jax.block_until_ready(trainer.export_state(state, padded=True))
     if jax.default_backend() != "cpu":
         announce_saves(exported)
     checkpoints.rehearse(exported)
@@ -247,7 +247,7 @@ def _try_saving(checkpoints: CheckpointWriter, trainer: Trainer, state: TrainSta
 def _first_state(trainer: Trainer, start: Start, clock: Clock, begins_phase: bool) -> TrainState:
     trainer.require_memory()
     if start.checkpoint is not None:
-        exported = read_state(start.checkpoint, trainer.abstract_export(), start.with_optimizer)
+        exported = read_state(start.checkpoint, trainer.abstract_export(padded=True), start.with_optimizer)
         start.checkpoint.release()
         if start.with_optimizer:
             counters = exported["optimizer"]["counters"]
@@ -259,5 +259,5 @@ def _first_state(trainer: Trainer, start: Start, clock: Clock, begins_phase: boo
                 counters.pop(name, None)
         return trainer.import_state(exported)
     if start.weights is not None:
-        return trainer.import_state({"params": start.weights(trainer.abstract_export()["params"])})
+        return trainer.import_state({"params": start.weights(trainer.abstract_export(padded=True)["params"])})
     return trainer.init_state()

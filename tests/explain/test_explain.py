@@ -15,6 +15,7 @@ from jaxgpt.config import load_config
 from jaxgpt.explain.inspection import inspect_step
 from jaxgpt.explain.memory import memory_limit
 from jaxgpt.explain.output import as_json, as_text, schedule_picture
+from jaxgpt.kernels.blockwise import block_size
 from jaxgpt.parallel.schedules import timetable
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.without_data import settle_shape
@@ -52,6 +53,27 @@ def test_collectives_are_placed_on_their_axes_and_in_their_loops(piped):
     ticks = len(timetable("1f1b", 2, 4).forward)
     assert [(each.axes, each.runs, each.in_conditional) for each in sends] == [(("stage",), ticks, False)] * 2
     assert {(each.axes, each.loops) for each in collectives if each.kind == "reduce-scatter"} == {(("data",), ())}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"parallel__context_method": "ring", "parallel__pipeline": 2},
+        pytest.param({"parallel__context_method": "all_to_all", "parallel__pipeline": 2}, marks=pytest.mark.long),
+        pytest.param({"parallel__context_method": "ring", "model__seq_length": 8192}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_context_parallelism_executes_the_models_flops_and_a_ring_those_of_idle_stages_too(layout):
+    config = small_config(model__num_layers=4, parallel__context=4, train__accumulation_steps=4, **layout, **PLAIN)
+    step = inspect_step(config, strategy := strategy_from_config(config, 8))
+    flops, more = step.flops, 5 / 4 if strategy.masks_layers else 1  # two stages take five ticks for four micro-batches
+    head = 6 * 512 * 32 * 8 * config.model.seq_length
+    assert flops.executed_dense - head == pytest.approx((flops.model_dense - head) * more)
+    blocks = config.model.seq_length // 4 // block_size(config.model.seq_length // 4)
+    assert flops.executed_attention == pytest.approx(flops.model_attention * 7 / 6 * more * (blocks + 1) / 2 / blocks)
+    kinds = {each.kind for each in step.program.collectives if each.in_layer and each.serves == "context"}
+    assert kinds == {"collective-permute" if strategy.context_method == "ring" else "all-to-all"}
 
 
 def test_the_state_is_what_the_compiler_was_given(piped):
