@@ -4,6 +4,7 @@ import collections
 import re
 from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
 from jaxgpt.cluster.hardware import PCIE_5, find_card
@@ -29,6 +30,10 @@ def scope_names(scope: str) -> list[str]:
 
 def is_layer_scope(name: str) -> bool:
     return name.startswith(("layer_", "layers_"))
+
+
+def _host(device: jax.Device) -> tuple[int, int]:
+    return getattr(device, "slice_index", 0), device.process_index
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class StepStructure:
         objective = trainer.objective()
         self._segments = {segment.name: segment for segment in objective.form.segments}
         self._branch_lengths = self._strategy.branch_lengths(objective.is_gpu)
-        self._hosts = [(getattr(device, "slice_index", 0), device.process_index) for device in self._mesh.devices.flat]
+        self._hosts = [_host(device) for device in self._mesh.devices.flat]
         card = find_card(trainer.device.device_kind)
         self._host_link = "host" if card is None else "NVLink" if card.link_bytes_per_second > PCIE_5 else "PCIe"
         self._turns = self._strategy.micro_batches / self._strategy.pipeline

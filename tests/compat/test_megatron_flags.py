@@ -249,7 +249,6 @@ EFFECTS = [
     ("--lr-decay-tokens 320", "--lr-decay-iters 9", {"optimizer.decay_samples": 20, "optimizer.decay_iters": None}),
     ("--lr-warmup-tokens 160", "--lr-warmup-samples 3", {"optimizer.warmup_samples": 10}),
     ("--account-for-embedding-in-pipeline-split", f"{PP} --num-layers 7", {"parallel.stage_layers": "3,4"}),
-    ("--account-for-loss-in-pipeline-split", f"{PP} --num-layers 7", {"parallel.stage_layers": "4,3"}),
     ("--pipeline-model-parallel-layout 'Et*3|(tt|)*2,tL'", PP,
      {"parallel.stage_layers": "3,2,2,1", "parallel.virtual_stages": 2}),
     ("--torch-fsdp2-no-reshard-after-forward", "--use-torch-fsdp2", {"parallel.zero": 2}),
@@ -556,6 +555,15 @@ def test_a_step_under_load_is_found_and_needed_only_until_the_run_has_its_own(tm
         job_of("--load old --save old --ckpt-step 5")
     (tmp_path / "out" / "checkpoints" / "7").mkdir(parents=True)
     assert outcome("--load old --save out --ckpt-step 4")["workdir"] == "out"
+
+
+@pytest.mark.parametrize(
+    ("line", "counts"), [("", (4, 4)), ("--num-layers 7 --account-for-loss-in-pipeline-split", (4, 3))]
+)
+def test_stages_are_megatrons_however_large_the_head(line, counts):
+    config = job_of(f"{PP} --global-batch-size 64 --micro-batch-size 1 --config.model.vocab_size=50257 {line}").config
+    assert load_strategy(config, 8)[1].stage_layers == counts
+    assert load_strategy(config.override({"parallel.stage_layers": None}), 8)[1].stage_layers != counts
 
 
 def test_a_flag_with_nothing_to_act_on_is_listed():

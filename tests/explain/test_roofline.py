@@ -20,8 +20,8 @@ GEMM = CUBLAS.replace("bf16[8,4]", SQUARE)
 GEMM_SECONDS, PASS_SECONDS = 2 * N**3 / 700e12, 2 * N * N / MEMORY
 
 
-def time_of(entry, **computations):
-    config, target = small_config(train__precision="bf16"), Target.parse("h100:8")
+def time_of(entry, cluster="h100:8", **computations):
+    config, target = small_config(train__precision="bf16"), Target.parse(cluster)
     trainer = Trainer(config, strategy_from_config(config, 8))
     module = parse_module(listing(entry, **computations))
     return model_step_time(module, read_program(module, trainer), trainer, target.gpu.card, data_sheet(target))
@@ -94,6 +94,17 @@ def test_what_cannot_be_priced_is_named_and_not_free():
     time = time_of(ARRAYS + unknown + loop(), trip=ARRAYS + GEMM)
     assert time.by_kind == pytest.approx({"matmuls": GEMM_SECONDS, "unknown kernels": 2 * PASS_SECONDS})
     assert "mystery" in time.unpriced[0] and "trips" in time.unpriced[1]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "rate", "latency"),
+    [("{0,3},{3,0},{4,7},{7,4}", 360e9, 5e-6), ("{2,3},{3,4},{4,5},{5,2}", 40e9, 15e-6)],
+    ids=["far apart in a host", "neighbours, some on two hosts"],
+)
+def test_a_permute_takes_as_long_as_its_slowest_pair(monkeypatch, pairs, rate, latency):
+    monkeypatch.setattr("jaxgpt.explain.structure._host", lambda device: device.id // 4)
+    time = time_of(f"{ARRAYS}  %send = {SQUARE} collective-permute(%x), source_target_pairs={{{pairs}}}\n", "h100:2x4")
+    assert time.seconds == pytest.approx(2 * N * N / rate + latency)
 
 
 def test_a_collective_counts_as_far_as_no_matmul_hides_it():

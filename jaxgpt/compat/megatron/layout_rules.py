@@ -34,7 +34,8 @@ def with_even_stages(config: Config) -> Config:
     parallel, model = config.parallel, config.model
     if parallel.pipeline == 1 or parallel.stage_layers or parallel.strategy or config.checkpoint.init_from:
         return config
-    counts = even_stage_layers(model.num_layers, parallel.pipeline * parallel.virtual_stages, len(model.pattern))
+    period = len(model.pattern) if len(set(model.pattern)) > 1 else 1
+    counts = even_stage_layers(model.num_layers, parallel.pipeline * parallel.virtual_stages, period)
     return config.override({"parallel.stage_layers": ",".join(map(str, counts))}) if min(counts) > 0 else config
 
 
