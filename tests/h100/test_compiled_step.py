@@ -82,6 +82,19 @@ def test_no_collective_across_stages_sits_in_a_conditional_or_a_loop_over_layers
     assert step.time.by_kind["idle pipeline stages"] > 0 and "wait for the host" in step.time.unpriced[0]
 
 
+@pytest.mark.long
+def test_each_branch_of_a_pipelines_pass_runs_as_often_as_chunks_have_its_length():
+    layout = {"parallel__pipeline": 4, "parallel__stage_layers": "3,4,4,1", "train__micro_batch_size": 16}
+    step = compiled("h100:8", model__vocab_size=1024, **layout)
+    forward = [matmul for matmul in step.program.matmuls if matmul.kind == "cudnn_forward"]
+    assert sorted(matmul.runs for matmul in forward) == [16 * layers / 4 for layers in (1, 3, 4 + 4)]
+    assert step.flops.executed_dense == pytest.approx(step.flops.model_dense)
+    assert None not in [loop.trips for matmul in step.program.matmuls for loop in matmul.loops]
+    # Twelve layers take as long as sixteen, in 19 ticks for 16 micro-batches; the short last chunk hides the head.
+    layers = sum(kernel.step_seconds for kernel in step.time.kernels if kernel.place.is_in_layer(kernel.scope))
+    assert step.time.by_kind["idle pipeline stages"] == pytest.approx(layers * (16 / 12 * 19 / 16 - 1), rel=0.05)
+
+
 def test_domino_hides_the_tensor_collectives():
     shape = {"model__hidden_size": 2048, "model__num_attention_heads": 16, "train__micro_batch_size": 8}
     program = compiled("h100:8", parallel__tensor=8, parallel__domino=2, model__num_layers=2, **shape).program
@@ -94,6 +107,7 @@ def test_domino_hides_the_tensor_collectives():
 def test_flash_attention_runs_once_each_way_under_tensor_data_and_pipeline_parallelism():
     shape = {"model__num_query_groups": 4, "model__seq_length": 1280, "model__attention_dropout": 0.1}
     shape |= {"model__sliding_window": 320, "model__attention_softcap": 30, "model__qk_norm": "whole"}
+    shape["parallel__stage_layers"] = "6,6"  # each length of chunk has a branch with calls of its own
     step = compiled("h100:8", data__reset_attention_mask=True, parallel__tensor=2, parallel__pipeline=2, **shape)
     assert kernels(step) == ["flash_forward", "flash_backward", "flash_backward"]
     assert step.flops.executed_attention == pytest.approx(step.flops.model_attention * 9 / 6)

@@ -1,4 +1,4 @@
-"""Flags that split the sequence over devices: Megatron's context parallelism, and DeepSpeed's and Galvatron's Ulysses."""
+"""Flags that split the sequence over devices: Megatron's and Galvatron's context parallelism, and Ulysses."""
 
 from jaxgpt.compat.galvatron import context_method
 from jaxgpt.compat.megatron.draft import TURNED_OFF, Draft
