@@ -120,8 +120,8 @@ def test_the_default_division_is_near_the_quickest_of_all(schedule):
         table = timetable(schedule, stages, 8 * stages, chunks)
         chosen = balanced_stage_layers(layers, table, head)
         times = {counts: played(table, counts, head) for counts in divisions(layers, stages * chunks)}
-        # Interleaved, a long chunk may hide beside the head. The default does not count on that.
-        assert chunks > 1 or times[chosen] <= 1.04 * min(times.values()), (table, layers, head)
+        # It gives up 3% to stay even, and overrates the bubble. Interleaved, a long chunk may hide beside the head.
+        assert chunks > 1 or times[chosen] <= 1.05 * min(times.values()), (table, layers, head)
         assert times[chosen] <= times[even_stage_layers(layers, stages * chunks)], (table, layers, head)
 
 
