@@ -9,9 +9,10 @@ from typing import Any
 
 from jaxgpt.errors import counted
 from jaxgpt.explain.inspection import Inspection, Parameter
-from jaxgpt.explain.program import Collective, Operation
+from jaxgpt.explain.program import Collective, Operation, Program
 from jaxgpt.explain.structure import scope_names
 from jaxgpt.model.counts import parameter_count
+from jaxgpt.parallel.pipeline import PASS
 from jaxgpt.parallel.schedules import CHUNK, IDLE, MICRO_BATCH, Timetable
 from jaxgpt.parallel.strategy import Strategy
 from jaxgpt.util.text import columns, size_text
@@ -61,6 +62,7 @@ def as_json(step: Inspection) -> dict[str, Any]:
             _fields(collective) | {"overlapped": [matmul.name for matmul in collective.overlapped]}
             for collective in step.program.collectives
         ],
+        "ring_overlap": step.program.ring_overlap(),
         "matmuls": [_fields(matmul) for matmul in step.program.matmuls],
         "copies": [_fields(copy) for copy in step.program.copies],
         "flops": {"model": flops.model, "executed": flops.executed, **vars(flops)},
@@ -96,7 +98,7 @@ def as_text(step: Inspection) -> str:
             f"Layout: {step.strategy}",
         ],
         _parameter_lines(step.parameters),
-        _collective_lines(step.program.collectives),
+        _collective_lines(step.program),
         _pipeline_lines(step.strategy),
         _flop_lines(step),
         [f"Attention: {step.attention.kernel.name} ({step.attention.reason})", f"Layers: {step.unrolling}"],
@@ -119,22 +121,29 @@ def _parameter_lines(parameters: Sequence[Parameter]) -> list[str]:
     return [columns(rows, "<<<<<<<"), "B: every device on that axis has all of it. S(k): split along dimension k."]
 
 
-def _collective_lines(collectives: Sequence[Collective]) -> list[str]:
-    if not collectives:
+def _collective_lines(program: Program) -> list[str]:
+    if not (collectives := program.collectives):
         return ["Collectives: none"]
     alike: dict[tuple[str, ...], list[Collective]] = collections.defaultdict(list)
     for each in collectives:
         members = "pairs" if each.kind == "collective-permute" else len(each.groups[0])
-        over = f"{' + '.join(each.axes)} ({members}){', between hosts' * each.between_hosts}"
-        alike[each.kind, size_text(each.bytes), each.dtype, over, _overlap(each), _whereabouts(each)].append(each)
-    rows = [["Collectives", "times a step", "size", "type", "over (devices)", "overlaps", "where"]]
+        over = f"{each.serves} ({members})", each.link
+        alike[each.kind, size_text(each.bytes), each.dtype, *over, _overlap(each), _whereabouts(each)].append(each)
+    rows = [["Collectives", "times a step", "size", "type", "over (devices)", "link", "overlaps", "where"]]
     for (kind, *rest), group in alike.items():
         runs = [each.runs for each in group if each.runs is not None]
         rows.append([f"  {kind}", f"{sum(runs):,.10g}" if len(runs) == len(group) else "?", *rest])
-    total = sum(each.bytes * (each.runs or 0) for each in collectives)
-    hidden = sum(each.bytes * (each.runs or 0) for each in collectives if each.overlapped)
-    summary = f"{size_text(total)} a step on each device; {hidden / max(total, 1):.0%} of it has compute beside it."
-    return [columns(rows, "<>><<<<"), summary]
+    total, hidden = _step_bytes(collectives), _step_bytes(each for each in collectives if each.overlapped)
+    summary = [f"{size_text(total)} a step on each device; {hidden / max(total, 1):.0%} of it has compute beside it."]
+    if between := _step_bytes(each for each in collectives if each.between_hosts):
+        summary.append(f"{size_text(between)} of it is in collectives that cross the network between hosts.")
+    if (share := program.ring_overlap()) is not None:
+        summary.append(f"{share:.0%} of the bytes that the ring passes on travel beside a call of attention.")
+    return [columns(rows, "<>><<<<<"), *summary]
+
+
+def _step_bytes(collectives: Iterable[Collective]) -> float:
+    return sum(each.bytes * (each.runs or 0) for each in collectives)
 
 
 def _overlap(collective: Collective) -> str:
@@ -147,7 +156,7 @@ def _overlap(collective: Collective) -> str:
 def _whereabouts(collective: Collective) -> str:
     loops = [loop.name for loop in collective.loops]
     # A stack's last name is the primitive's.
-    scopes = [name for name in scope_names(collective.scope)[:-1] if name not in loops]
+    scopes = [name for name in scope_names(collective.scope)[:-1] if name not in (*loops, PASS)]
     path = " > ".join([*map(str, collective.loops), *scopes[:1]]) or "outside the loops"
     return path + ", conditional" * collective.in_conditional
 
@@ -156,12 +165,14 @@ def _pipeline_lines(strategy: Strategy) -> list[str]:
     if strategy.pipeline == 1:
         return []
     facts = _pipeline(strategy)
+    discards = "Under a ring, a stage that has less to do runs the longest chunk too. Executed FLOPs count that."
     letters = " A letter names the virtual stage." * (strategy.virtual_stages > 1)
     return [
         f"Pipeline: {strategy.schedule}, {facts['ticks']} ticks, {facts['idle_share']:.1%} idle "
         f"(ideal: {facts['ideal_idle_share']:.1%}); a stage holds up to {facts['chunks_held']} chunks of activations",
         *(f"  {line}" for line in facts["picture"]),
         f"Each column is a tick, and shows the micro-batch that runs forward (F) and backward (B).{letters}",
+        *[discards] * strategy.masks_layers,
     ]
 
 
@@ -237,7 +248,9 @@ def _advice(step: Inspection) -> str:
     if step.peak_bytes <= step.limit_bytes:
         return "The step fits, but a save copies layers that are mixed, interleaved or uneven. Avoid those"
     if step.peak_bytes - step.memory.activations < 0.9 * step.limit_bytes:
-        return "The state alone fits. Try a smaller train.micro_batch_size, or parallel.recompute"
+        return "The state alone fits. Try a smaller train.micro_batch_size, parallel.recompute or parallel.context"
+    if any(layer.zero_group for layer in step.strategy.layers):
+        return "The state leaves no room. Split it further, with a larger parallel.zero_group or parallel.tensor"
     return "The state leaves no room. Split it with parallel.zero, parallel.tensor or parallel.pipeline"
 
 

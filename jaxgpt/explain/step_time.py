@@ -42,7 +42,8 @@ def model_step_time(
     module: Module, program: Program, trainer: Trainer, card: Card, hardware: HardwareProfile
 ) -> StepTime:
     config, strategy = trainer.config, trainer.strategy
-    kernels = price_kernels(module, StepStructure(trainer), Rates.of(card))
+    structure = StepStructure(trainer)
+    kernels = price_kernels(module, structure, Rates.of(card))
     by_kind: dict[str, float] = collections.defaultdict(float)
     for kernel in kernels:
         by_kind[kernel.kind] += kernel.step_seconds
@@ -51,7 +52,9 @@ def model_step_time(
         links, each_run = Links(hardware), {kernel.name: kernel.seconds for kernel in kernels}
         for each in program.collectives:
             kind = MUON if orthogonalize.SCOPE in scope_names(each.scope) else "collectives, where not hidden"
-            by_kind[kind] += _exposed(each, links, each_run)
+            by_kind[kind] += _exposed(
+                each, structure.slowest_group(each.groups, hardware.devices_per_host), links, each_run
+            )
     if strategy.pipeline > 1:
         by_kind["idle pipeline stages"] = _idle_seconds(kernels, strategy)
     if any(kernel.place.in_conditional or any(loop.trips is None for loop in kernel.place.loops) for kernel in kernels):
@@ -63,10 +66,8 @@ def model_step_time(
     )
 
 
-def _exposed(collective: Collective, links: Links, kernel_seconds: dict[str, float]) -> float:
+def _exposed(collective: Collective, group: Group, links: Links, kernel_seconds: dict[str, float]) -> float:
     """Each matmul's time hides only one collective, so it is used up."""
-    ranks = sorted(collective.groups[0])
-    group = Group(len(ranks), max(ranks[1] - ranks[0], 1) if len(ranks) > 1 else 1)
     seconds = links.seconds(_LINKS[collective.kind], collective.bytes, group)
     behind = 0.0
     for matmul in collective.overlapped:
@@ -76,8 +77,17 @@ def _exposed(collective: Collective, links: Links, kernel_seconds: dict[str, flo
 
 
 def _idle_seconds(kernels: list[Kernel], strategy: Strategy) -> float:
-    """Kernels' times are means over the stages. In lock step, all wait for the longest chunk, and for the head."""
-    layers = sum(kernel.step_seconds for kernel in kernels if any(loop.over_layers for loop in kernel.place.loops))
+    """Kernels' times are means over the stages. In lock step, all wait for the longest chunk, and for the head.
+
+    A short last chunk leaves the head room. Stages that run every layer and discard some are idle only for the head.
+    """
+    layers = sum(kernel.step_seconds for kernel in kernels if kernel.place.is_in_layer(kernel.scope))
     head = sum(kernel.step_seconds for kernel in kernels if "head" in scope_names(kernel.scope))
-    unevenness = max(strategy.stage_layers) * len(strategy.stage_layers) / sum(strategy.stage_layers)
-    return layers * (unevenness / (1 - strategy.timetable.idle_share()) - 1) + head * (strategy.pipeline - 1)
+    counts, table, stages = strategy.stage_layers, strategy.timetable, strategy.pipeline
+    if strategy.masks_layers:
+        return head * (stages - 1)
+    one_layer = layers * stages / sum(counts)  # for all micro-batches
+    # Where outputs wait for the head, it shares its tick with backward passes alone.
+    room = one_layer * (max(counts) - counts[-1]) * (2 / 3 if table.waiting_outputs else 1)
+    longest = one_layer * max(counts) * strategy.virtual_stages / (1 - table.idle_share())
+    return longest + max(head * stages - room, 0) - layers - head

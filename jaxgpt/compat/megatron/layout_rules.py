@@ -4,7 +4,9 @@ import re
 
 from jaxgpt.compat.megatron.draft import Draft
 from jaxgpt.compat.megatron.table import FSDP_STAGES
+from jaxgpt.config import Config
 from jaxgpt.errors import UserError, divisors, nearest
+from jaxgpt.parallel.strategy import even_stage_layers
 
 _COUNTED_ENDS = ("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split")
 
@@ -25,6 +27,16 @@ def stages(draft: Draft) -> None:
             raise UserError(f"With {' and '.join(ends)}, {each * chunks + spare} layers don't divide into {chunks}.")
         first, last = (each - (name in ends) for name in _COUNTED_ENDS)
         _divide(draft, [first, *[each] * (chunks - 2), last], " and ".join(ends))
+
+
+def with_even_stages(config: Config) -> Config:
+    """Megatron's division where the flags give none. Left unset, ours would make room for the head."""
+    parallel, model = config.parallel, config.model
+    if parallel.pipeline == 1 or parallel.stage_layers or parallel.strategy or config.checkpoint.init_from:
+        return config
+    period = len(model.pattern) if len(set(model.pattern)) > 1 else 1
+    counts = even_stage_layers(model.num_layers, parallel.pipeline * parallel.virtual_stages, period)
+    return config.override({"parallel.stage_layers": ",".join(map(str, counts))}) if min(counts) > 0 else config
 
 
 def _written_layout(draft: Draft, layout: str) -> None:
@@ -90,6 +102,27 @@ def fsdp(draft: Draft) -> None:
             del draft.values["parallel.zero"], draft.sources["parallel.zero"]
         strategy = draft.take("--data-parallel-sharding-strategy", "optim_grads_params")
         draft.set("parallel.zero", FSDP_STAGES[strategy], "--use-megatron-fsdp")
+
+
+def zero_groups(draft: Draft) -> None:
+    name = "--num-distributed-optimizer-instances"
+    if not draft["parallel.zero"] or draft["parallel.strategy"] or draft.unread.get(name, 1) == 1:
+        return
+    instances, replicas = draft.take(name), draft.replicas * draft["parallel.context"]
+    outer = {"--outer-dp-sharding-strategy": "no_shard", "--enable-full-sharding-in-hsdp": False}
+    is_fsdp = draft.sources.get("parallel.zero") == "--use-megatron-fsdp"
+    # A group for the weights alone can't be had. One for the state too would need more memory than the job asks for.
+    if across := [flag for flag, off in outer.items() if is_fsdp and draft.take(flag, off) != off]:
+        draft.warnings.append(
+            f"{across[0]} splits the optimizer's state over all replicas, and here the weights are split as it is, so "
+            f"their gathers cross the groups of {name}. Without the flag they stay inside, and each group has a copy."
+        )
+    elif replicas % instances == 0:
+        draft.set("parallel.zero_group", replicas // instances, name)
+    elif draft.devices:
+        draft.warnings.append(
+            f"{name} {instances} does not divide the {replicas} data and context replicas here, so they form one group."
+        )
 
 
 def recomputation(draft: Draft) -> None:

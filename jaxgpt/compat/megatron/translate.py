@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxgpt.compat.megatron import (
     attention_rules,
+    context_rules,
     data_rules,
     deepspeed,
     file_rules,
@@ -71,7 +72,7 @@ def translate(given: Mapping[Flag, Any], devices: int | None) -> Job:
         require([name for name in missing if name in map(_flag_for, SIZE_KEYS)])  # rather than blame our default
         raise
     return Job(
-        config=config,
+        config=layout_rules.with_even_stages(config),
         workdir=draft.workdir,
         check_loss=check_loss,
         local_rank=None if local_rank == -1 else local_rank,
@@ -101,6 +102,9 @@ def _drafted(given: Mapping[Flag, Any], devices: int | None) -> Draft:
         galvatron_rules.training,
         galvatron_rules.ignored_beside_a_file,
         galvatron_rules.layout,
+        context_rules.galvatron,
+        context_rules.deepspeed_ulysses,
+        context_rules.communication,
         rules.trace,
         galvatron_rules.profile,
         attention_rules.positions,
@@ -120,6 +124,7 @@ def _drafted(given: Mapping[Flag, Any], devices: int | None) -> Draft:
         optimizer_rules.qk_norm,
         optimizer_rules.decoupled_rate,
         optimizer_rules.embedding_decay,
+        layout_rules.zero_groups,
         rules.conditional_refusals,
         rules.batch,
         rules.token_limit,
