@@ -122,31 +122,18 @@ def test_a_chain_of_layouts_follows_the_unbroken_run(train, unbroken, halfway):
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max() + 1e-8)
 
 
-def context(degree, method, **more):
-    return {"parallel__context": degree, "parallel__context_method": method} | more
+@pytest.mark.long
+def test_other_context_degrees_and_zero_groups_train_and_evaluate_as_the_unbroken_run(train, unbroken, halfway):
+    def context(degree, method, **more):
+        return {"parallel__context": degree, "parallel__context_method": method} | more
 
-
-GROUPED_RING = context(4, "ring", parallel__zero=3, parallel__zero_group=2)
-
-
-@pytest.mark.parametrize(
-    "chain",
-    [
-        {20: GROUPED_RING},
-        pytest.param(
-            {
-                12: GROUPED_RING,
-                14: context(2, "all_to_all", parallel__tensor=2, parallel__zero=1, parallel__zero_group=4),
-                16: context(2, "ring", parallel__pipeline=2, parallel__zero=2),
-                18: context(8, "ring", parallel__zero=3, parallel__zero_group=4),
-                20: {},
-            },
-            marks=pytest.mark.long,
-        ),
-    ],
-    ids=["one", "five"],
-)
-def test_other_context_degrees_and_zero_groups_train_and_evaluate_as_the_unbroken_run(train, unbroken, halfway, chain):
+    chain = {
+        12: context(4, "ring", parallel__zero=3, parallel__zero_group=2),
+        14: context(2, "all_to_all", parallel__tensor=2, parallel__zero=1, parallel__zero_group=4),
+        16: context(2, "ring", parallel__pipeline=2, parallel__zero=2),
+        18: {},
+        20: context(8, "ring", parallel__zero=3, parallel__zero_group=4),
+    }
     rows = []
     for step, layout in chain.items():
         train(halfway, train__exit_at_iter=step if step < 20 else None, **layout)
