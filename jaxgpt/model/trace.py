@@ -22,13 +22,8 @@ from jaxgpt.parallel.split_gradient import SplitGradient
 
 # One trace serves every micro-batch size: it has a prime number of rows, so a size that this divides grows with them.
 _PRIMES = (1009, 1013, 1019, 1021)
-# By their names in a hardware profile. An all-to-all sends as much as an all-gather does.
-_COLLECTIVES = {
-    "psum": "all_reduce",
-    "all_gather": "all_gather",
-    "all_to_all": "all_gather",
-    "reduce_scatter": "reduce_scatter",
-}
+COLLECTIVE_KINDS = {"psum": "all_reduce"} | {name: name for name in ("all_gather", "all_to_all", "reduce_scatter")}
+"""From a primitive's name to the one that prices it."""
 
 
 class Product(NamedTuple):
@@ -54,7 +49,10 @@ class AttentionCall(NamedTuple):
 
 @dataclass(eq=False)
 class Trace:
-    """Attention's own work is left out: its kernel states that."""
+    """Attention's own work is left out: its kernel states that.
+
+    Given a `context` degree, sizes are those of one device's positions, which holds for a `per_token` layer.
+    """
 
     traced_rows: int
     attention: list[AttentionCall] = field(default_factory=list)
@@ -64,17 +62,18 @@ class Trace:
     _bytes: dict[str, list[int]] = field(default_factory=dict)
 
     @functools.cache  # noqa: B019  (traces are cached for good themselves)
-    def products(self, rows: int) -> list[Product]:
+    def products(self, rows: int, context: int = 1) -> list[Product]:
         return [
-            Product._make((*(self._at(size, rows) for size in each[:4]), each.is_linear)) for each in self._products
+            Product._make((*(self._at(size, rows, context) for size in each[:4]), each.is_linear))
+            for each in self._products
         ]
 
-    def sizes(self, kind: str, rows: int) -> list[int]:
+    def sizes(self, kind: str, rows: int, context: int = 1) -> list[int]:
         """In bytes: of each collective of a kind, of each array that is `kept`, or of the declared memory `passes`."""
-        return [self._at(size, rows) for size in self._bytes.get(kind, ())]
+        return [self._at(size, rows, context) for size in self._bytes.get(kind, ())]
 
-    def _at(self, size: int, rows: int) -> int:
-        return size if size % self.traced_rows else size // self.traced_rows * rows
+    def _at(self, size: int, rows: int, context: int) -> int:
+        return size if size % self.traced_rows else -(-size // self.traced_rows * rows // context)
 
     def read(self, jaxpr: Any) -> None:
         for equation, scope, times in _equations(jaxpr):
@@ -89,8 +88,8 @@ class Trace:
                 self._products.append(
                     Product(times, made[0].aval.size // columns, given[1].aval.size // columns, columns, False)
                 )
-            elif name in _COLLECTIVES:
-                self.add(_COLLECTIVES[name], max(given[0].aval, made[0].aval, key=lambda x: x.size), times)
+            elif name in COLLECTIVE_KINDS:
+                self.add(COLLECTIVE_KINDS[name], max(given[0].aval, made[0].aval, key=lambda x: x.size), times)
             elif name == "name" and equation.params["name"].startswith(PASSES):
                 self.add("passes", made[0].aval, times * int(equation.params["name"].removeprefix(PASSES)))
 

@@ -24,7 +24,7 @@ def summarise(outcome: Outcome, cost_model: CostModel, time_factor: float) -> di
         "devices": cost_model.hardware.devices,
         "hardware_source": cost_model.hardware.source,
         "model_measurements": len(cost_model.measurements),
-        "attention": cost_model.attention.kernel.name,
+        "attention": cost_model.kernel(outcome.plans[0].strategy.context).name,
         "not_modelled": cost_model.left_out(),
         "plans": plans,
         "rejected": [

@@ -1,9 +1,10 @@
 """Seconds of one device's own work, forward and backward: matmuls at their rate, and the rest at memory's."""
 
 from jaxgpt.cluster.profile import HardwareProfile
+from jaxgpt.kernels.attention import AttentionCost
 from jaxgpt.model.loss import chunk_tokens
-from jaxgpt.model.recompute import KEPT
 from jaxgpt.model.trace import Product
+from jaxgpt.plan.cost.context import BACKWARD_PRODUCTS, FORWARD_PRODUCTS, forward_passes, context_overhead
 from jaxgpt.plan.cost.memory import layer_kept
 from jaxgpt.plan.cost.shard import DeviceShard
 
@@ -13,8 +14,8 @@ _KERNELS_BESIDE_MATMULS = 24
 
 
 def layer_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
-    products = shard.both_passes.products(shard.rows // shard.pieces)
-    seconds = _KERNELS_BESIDE_MATMULS * hardware.matmul[shard.precision].latency_seconds
+    products = shard.products(shard.both_passes, shard.pieces)
+    seconds = (_KERNELS_BESIDE_MATMULS + context_overhead(shard).kernels) * hardware.matmul[shard.precision].latency_seconds
     seconds += sum(product_seconds(shard, hardware, product) for product in products)
     return (
         shard.pieces * seconds
@@ -25,9 +26,9 @@ def layer_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
 
 def _layer_bytes(shard: DeviceShard) -> float:
     """The passes beside the matmuls."""
-    moved = sum(shard.forward.sizes("passes", shard.rows))
+    moved = sum(shard.sizes(shard.forward, "passes")) + context_overhead(shard).moved_bytes
     if shard.fp8:  # each operand is read for its scale, and then written in fp8 for each of its two uses
-        for batch, rows, inner, columns, is_linear in shard.forward.products(shard.rows):
+        for batch, rows, inner, columns, is_linear in shard.products(shard.forward):
             moved += (
                 is_linear
                 * batch
@@ -38,14 +39,14 @@ def _layer_bytes(shard: DeviceShard) -> float:
 
 
 def _attention_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
-    rate, products = (
-        hardware.matmul[shard.precision].flops_per_second,
-        7 if "attention" in KEPT[shard.strategy.recompute] else 9,
-    )
-    return products * sum(
-        cost.product_flops / (cost.matmul_share * rate) + cost.product_bytes / hardware.memory_bytes_per_second
-        for cost in shard.attention_costs
-    )
+    products = FORWARD_PRODUCTS * forward_passes(shard) + BACKWARD_PRODUCTS
+    return products * sum(count * kernel_seconds(shard, hardware, cost) for cost, count in shard.attention_costs)
+
+
+def kernel_seconds(shard: DeviceShard, hardware: HardwareProfile, cost: AttentionCost) -> float:
+    """Of one of an attention call's products."""
+    rate = cost.matmul_share * hardware.matmul[shard.precision].flops_per_second
+    return cost.product_flops / rate + cost.product_bytes / hardware.memory_bytes_per_second
 
 
 def head_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:

@@ -1,6 +1,7 @@
 """Bytes of activations on one device. What is kept is traced; working memory is XLA's choice, and is fitted."""
 
 from jaxgpt.model.loss import chunk_tokens
+from jaxgpt.plan.cost.context import context_overhead
 from jaxgpt.plan.cost.shard import DeviceShard
 
 # Of a layer's matrices, by ZeRO stage: its slice of the stack, its gradient, and those of its neighbour in transit.
@@ -9,18 +10,20 @@ _WEIGHT_COPIES = (1.2, 1.2, 3.0, 3.5)
 
 def layer_kept(shard: DeviceShard) -> float:
     """What a layer stashes for its backward pass."""
-    return sum(shard.both_passes.sizes("kept", shard.rows))
+    return sum(shard.sizes(shard.both_passes, "kept")) + context_overhead(shard).kept_bytes
 
 
 def layer_working(shard: DeviceShard) -> float:
     """The peak of a layer's backward pass. The counts were read from buffers that XLA assigned for H100s."""
-    products, hidden = shard.forward.products(shard.rows), shard.gpt.config.hidden_size
+    products, hidden = shard.products(shard.forward), shard.gpt.config.hidden_size
     # Every matmul's result. A batched one is taken for scores, whose softmax is in fp32 and has a gradient.
     values = sum(each.batch * each.rows * each.columns * (1 if each.batch == 1 else 4) for each in products)
     # The widest value that leads back to the residual stream, and its gradient.
     values += 2 * max((each.batch * each.rows * each.inner for each in products if each.columns == hidden), default=0)
-    activations = shard.width * values + (4 if shard.pieces == 1 else 6) * shard.branch_bytes
-    attention = max((cost.working_bytes for cost in shard.attention_costs), default=0)
+    stream = shard.branch_bytes * shard.context.degree // shard.sharers
+    activations = shard.width * values + (4 if shard.pieces == 1 else 6) * stream
+    attention = max((cost.working_bytes for cost, _ in shard.attention_costs), default=0)
+    attention += context_overhead(shard).working_bytes
     return activations + attention + _WEIGHT_COPIES[shard.zero] * shard.width * shard.layer.matrices
 
 

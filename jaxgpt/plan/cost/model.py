@@ -1,6 +1,7 @@
 """What a layer, or the embedding and head, cost one device under one strategy."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxgpt.cluster.profile import Group, HardwareProfile
 from jaxgpt.config import Config
-from jaxgpt.kernels.attention import KERNELS
+from jaxgpt.kernels.attention import KERNELS, AttentionKernel
 from jaxgpt.model.attention import choose_attention
 from jaxgpt.model.fp8 import require_fp8_hardware
 from jaxgpt.model.gpt import Gpt
@@ -18,12 +19,21 @@ from jaxgpt.optim.optimizer import Optimizer
 from jaxgpt.parallel.strategy import LayerStrategy, domino_pieces
 from jaxgpt.plan.cost import compute, memory
 from jaxgpt.plan.cost.muon import muon_cost
-from jaxgpt.plan.cost.shard import DeviceShard
+from jaxgpt.plan.cost.shard import NO_CONTEXT, ContextGroup, DeviceShard
 from jaxgpt.plan.cost.traffic import Traffic, tensor_group
 from jaxgpt.plan.profiles.model import Measurement
 
 _SECONDS = {"layer": compute.layer_seconds, "embedding": compute.embedding_seconds, "head": compute.head_seconds}
 _WORKING = {"layer": memory.layer_working, "embedding": memory.embedding_working, "head": memory.head_working}
+
+
+class Work(NamedTuple):
+    """The part of a layer's `Cost` that is the same under any ZeRO stage."""
+
+    compute: float
+    tensor_traffic: float
+    context_traffic: float
+    kept: float
 
 
 class Cost(NamedTuple):
@@ -32,11 +42,12 @@ class Cost(NamedTuple):
     # Seconds for each micro-batch, forward and backward. Traffic counts as far as it is not hidden.
     compute: Any
     tensor_traffic: Any
+    context_traffic: Any
     data_traffic: Any
     run_start: Any
     """For a layer: what a run of them pays once, since ZeRO's first gather and last scatter hide behind nothing."""
     embedding: Any
-    """For the vocabulary: the part of those three that the first stage bears."""
+    """For the vocabulary: the part of those four that the first stage bears."""
     # Seconds for each step.
     reduction: Any
     optimizer: Any
@@ -49,7 +60,7 @@ class Cost(NamedTuple):
 
     @property
     def each_micro_batch(self) -> Any:
-        return self.compute + self.tensor_traffic + self.data_traffic
+        return self.compute + self.tensor_traffic + self.context_traffic + self.data_traffic
 
     @property
     def each_step(self) -> Any:
@@ -67,7 +78,11 @@ class CostModel:
         self.config, self.hardware, self.traffic = config, hardware, Traffic(hardware)
         require_fp8_hardware(config, hardware.device, hardware.capability)
         self.gpt, self.optimizer = Gpt(config.model), Optimizer(config)
-        self.attention = choose_attention(config, hardware.capability)
+        # A search asks for each of these many times.
+        self.kernel, self.shard = functools.cache(self._kernel), functools.cache(self._shard)
+        self.period, self.vocabulary = functools.cache(self._period), functools.cache(self._vocabulary)
+        self._known_work = functools.cache(self._work)
+        self.kernel(1)  # one that can't serve is refused before any search
         self._ratios: dict[tuple[str, str], dict[tuple[str, int], dict[int, float]]] = {}
         self.measurements = measurements
         for measurement in measurements:
@@ -95,11 +110,20 @@ class CostModel:
         }
         return [name for name, applies in settings.items() if applies]
 
-    def shard(
-        self, strategy: LayerStrategy, stage_devices: int, rows: int, domino: int = 1, stages: int = 1
+    def _kernel(self, context: int) -> AttentionKernel:
+        return choose_attention(self.config, self.hardware.capability, context=context).kernel
+
+    def _shard(
+        self,
+        strategy: LayerStrategy,
+        stage_devices: int,
+        rows: int,
+        domino: int = 1,
+        stages: int = 1,
+        context: ContextGroup = NO_CONTEXT,
     ) -> DeviceShard:
         """`rows` is a micro-batch over all replicas."""
-        data, pieces = stage_devices // strategy.tensor, domino_pieces(domino, strategy.tensor)
+        data, pieces = stage_devices // (strategy.tensor * context.degree), domino_pieces(domino, strategy.tensor)
         config = self.config
         unrolling = choose_unrolling(config, stages, rows // data, self.hardware.capability is not None)
         return DeviceShard(
@@ -107,7 +131,7 @@ class CostModel:
                 self.gpt,
                 self.optimizer,
                 config.train.precision,
-                self.attention.kernel,
+                self.kernel(context.degree),
                 strategy,
                 data,
                 rows // data,
@@ -116,26 +140,33 @@ class CostModel:
             documents=config.data.masks_documents,
             fp8=config.train.fp8,
             unrolled=unrolling.is_on and stages == 1,
+            context=context,
         )
 
     def of_each_kind(self, shard: DeviceShard) -> list[DeviceShard]:
         """For each layer of a period."""
         return [shard if kind == shard.kind else dataclasses.replace(shard, kind=kind) for kind in self.gpt.pattern]
 
-    def period(self, shard: DeviceShard) -> Cost:
+    @functools.cached_property
+    def least_row_seconds(self) -> float:
+        """A layer's compute for each row, where there are enough of them for fixed costs not to count."""
+        many = 64
+        return min(self.seconds("layer", each) for each in self.of_each_kind(self.shard(LayerStrategy(), 1, many))) / many
+
+    def _period(self, shard: DeviceShard) -> Cost:
         first, *rest = costs = list(map(self.layer, self.of_each_kind(shard)))
         working = max(cost.working for cost in costs)
         return Cost(*np.sum(costs, axis=0))._replace(run_start=first.run_start, working=working) if rest else first
 
     def layer(self, shard: DeviceShard) -> Cost:
-        seconds, tensor, data = self.seconds("layer", shard), self.traffic.layer(shard), self._layer_data_traffic(shard)
-        held, stages = shard.layer, self.hardware.devices // (shard.data * shard.strategy.tensor)
+        (seconds, tensor, context, kept), data = self.work(shard), self._layer_data_traffic(shard)
+        held, stages = shard.layer, self.hardware.devices // (shard.replicas * shard.strategy.tensor)
         stacked = math.ceil(self.config.model.num_layers / max(stages, 1))
         muon = muon_cost(shard, self.traffic, stacked, self.config.optimizer.muon_steps)
-        kept = memory.layer_kept(shard) * self._ratio("kept_bytes", "layer", shard)
         return Cost(
             compute=seconds,
-            tensor_traffic=self.traffic.exposed(tensor, seconds, 1 - 1 / shard.pieces),
+            tensor_traffic=tensor,
+            context_traffic=context,
             data_traffic=self.traffic.exposed(data, seconds),
             run_start=data,
             embedding=0.0,
@@ -150,10 +181,21 @@ class CostModel:
             working=max(self._working("layer", shard), muon.working_bytes - stacked * (kept + held.weights)),
         )
 
-    def vocabulary(self, shard: DeviceShard, stages: int) -> Cost:
+    def work(self, shard: DeviceShard) -> Work:
+        if shard.strategy.zero:
+            shard = dataclasses.replace(shard, strategy=dataclasses.replace(shard.strategy, zero=0))
+        return self._known_work(shard)
+
+    def _work(self, shard: DeviceShard) -> Work:
+        seconds, traffic = self.seconds("layer", shard), self.traffic
+        tensor = traffic.exposed(traffic.layer(shard), seconds, 1 - 1 / shard.pieces)
+        kept = memory.layer_kept(shard) * self._ratio("kept_bytes", "layer", shard)
+        return Work(seconds, tensor, traffic.context(shard), kept)
+
+    def _vocabulary(self, shard: DeviceShard, stages: int) -> Cost:
         """The embedding and the head. Every stage holds them, so their gradients are also summed over the stages."""
         traffic, held, one_way = self.traffic, shard.vocabulary, self.traffic.sum_and_copy(shard)
-        softmax = traffic.seconds("all_reduce", 12 * shard.tokens, tensor_group(shard.strategy, shard.data), calls=2)
+        softmax = traffic.seconds("all_reduce", 12 * shard.tokens, tensor_group(shard), calls=2)
         lookup = self.seconds("embedding", shard)
         lookup_traffic = traffic.each_micro_batch(shard, shard.embedding.matrices, gathers=1, calls=1)
         lingering = memory.head_lingering(shard, stages)
@@ -161,6 +203,7 @@ class CostModel:
         return Cost(
             compute=lookup + self.seconds("head", shard),
             tensor_traffic=2 * one_way + softmax,
+            context_traffic=0.0,
             data_traffic=lookup_traffic + traffic.each_micro_batch(shard, shard.table, gathers=1, calls=1),
             run_start=0.0,
             embedding=lookup + one_way + lookup_traffic,
@@ -209,4 +252,4 @@ class CostModel:
         recompute, tensor = shard.strategy.recompute, shard.strategy.tensor
         nearest = min(known, key=lambda key: (key[0] != recompute, key[0] == "full", abs(math.log(key[1] / tensor))))
         rows, ratios = zip(*sorted(known[nearest].items()), strict=True)
-        return float(np.interp(math.log(shard.rows), np.log(rows), ratios))
+        return float(np.interp(math.log(shard.rows / shard.context.degree), np.log(rows), ratios))

@@ -10,7 +10,7 @@ from jaxgpt.optim.muon import matrix_shapes
 from jaxgpt.optim.orthogonalize import sharers
 from jaxgpt.plan.cost.compute import product_seconds
 from jaxgpt.plan.cost.shard import DeviceShard
-from jaxgpt.plan.cost.traffic import Traffic, data_group, tensor_group
+from jaxgpt.plan.cost.traffic import Traffic, copies_group, tensor_group, zero_group
 
 
 class MuonCost(NamedTuple):
@@ -22,8 +22,7 @@ class MuonCost(NamedTuple):
 def muon_cost(shard: DeviceShard, traffic: Traffic, layers: int, steps: int) -> MuonCost:
     """For a stage of `layers` like this one. Nothing hides these collectives."""
     strategy, hardware, width = shard.strategy, traffic.hardware, shard.width
-    replicas, ranks = data_group(strategy, shard.data), tensor_group(strategy, shard.data)
-    devices, seconds, working = shard.data * strategy.tensor, 0.0, 0.0
+    devices, copies, seconds, working = shard.replicas * strategy.tensor, copies_group(shard), 0.0, 0.0
     counts = collections.Counter[tuple[int, ...]]()
     for declared in shard.orthogonalized:
         for shape in matrix_shapes(declared):
@@ -39,10 +38,9 @@ def muon_cost(shard: DeviceShard, traffic: Traffic, layers: int, steps: int) -> 
             "all_gather", width * gram, group
         )
         seconds += steps * step + 8 * width * values / hardware.memory_bytes_per_second
-        seconds += 2 * traffic.seconds("all_to_all", width * values, ranks)
-        if shard.zero:
-            seconds += 2 * traffic.seconds("all_to_all", width * values, replicas)
-        else:  # each has all of the momentum, and needs only the others' results
-            seconds += traffic.seconds("all_gather", width * values * shard.data, replicas)
+        for holders in (tensor_group(shard), zero_group(shard)):
+            seconds += 2 * traffic.seconds("all_to_all", width * values, holders)
+        # Each ZeRO group has all of the momentum, and needs only the others' results.
+        seconds += traffic.seconds("all_gather", width * values * copies.devices, copies)
         working = max(working, width * (2 * values + 2 * gram))
     return MuonCost(seconds / layers, working)

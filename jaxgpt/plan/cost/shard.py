@@ -1,17 +1,23 @@
 """One device's shard of a layer, or of the embedding and head, for one micro-batch."""
 
+import collections
 import functools
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 
+from jaxgpt.cluster.profile import Group
+from jaxgpt.kernels.all_to_all import groups_each
 from jaxgpt.kernels.attention import AttentionCost, AttentionKernel
+from jaxgpt.kernels.ring import hop_specs
 from jaxgpt.model.definition import ModuleDef
 from jaxgpt.model.gpt import Gpt, stack_name
 from jaxgpt.model.recompute import kept_names
 from jaxgpt.model.storage import place_module
-from jaxgpt.model.trace import Trace, trace_layer
+from jaxgpt.model.trace import AttentionCall, Product, Trace, trace_layer
 from jaxgpt.optim.optimizer import Optimizer
 from jaxgpt.parallel.declaration import Declaration
 from jaxgpt.parallel.mesh import plain_layout
@@ -34,6 +40,27 @@ class Parameters(NamedTuple):
     matrix_count: int
 
 
+class ContextGroup(NamedTuple):
+    """The devices that share a row's positions."""
+
+    degree: int = 1
+    method: str = "ring"
+    stride: int = 1
+
+    @classmethod
+    def around(cls, degree: int, method: str, layers: Iterable[LayerStrategy]) -> "ContextGroup":
+        """The mesh puts it outside the adjacent tensor groups of all these."""
+        inside = math.lcm(*(layer.tensor for layer in layers if not layer.strided))
+        return cls(degree, method, inside) if degree > 1 else NO_CONTEXT
+
+    @property
+    def ranks(self) -> Group:
+        return Group(self.degree, self.stride)
+
+
+NO_CONTEXT = ContextGroup()
+
+
 @dataclass(frozen=True)
 class DeviceShard:
     gpt: Gpt
@@ -52,6 +79,7 @@ class DeviceShard:
     unrolled: bool = False
     kind: int = 0
     """Of layer."""
+    context: ContextGroup = NO_CONTEXT
 
     @property
     def width(self) -> int:
@@ -59,16 +87,25 @@ class DeviceShard:
         return 4 if self.precision == "fp32" else 2
 
     @property
+    def replicas(self) -> int:
+        return self.data * self.context.degree
+
+    @property
+    def zero_group(self) -> int:
+        """The replicas that share one copy of the state."""
+        return (self.strategy.zero_group or self.replicas) if self.strategy.zero else 1
+
+    @property
     def zero(self) -> int:
-        return self.strategy.zero if self.data > 1 else 0
+        return self.strategy.zero if self.zero_group > 1 else 0
 
     @property
     def tokens(self) -> int:
-        return self.rows * self.gpt.config.seq_length
+        return self.rows * self.gpt.config.seq_length // self.context.degree
 
     @property
     def branch_bytes(self) -> int:
-        """The residual stream over the whole sequence, in the compute precision."""
+        """The residual stream over the tensor group's positions, in the compute precision."""
         return self.tokens * self.gpt.config.hidden_size * self.width
 
     @property
@@ -86,9 +123,25 @@ class DeviceShard:
     def both_passes(self) -> Trace:
         return self._trace(kept_names(self.strategy.recompute, self.pieces))
 
+    @property
+    def sharers(self) -> int:
+        """Of the block's work. Where positions meet outside attention, each context device does whole rows."""
+        return self.context.degree if self.gpt.kinds[self.kind].per_token else 1
+
+    def products(self, trace: Trace, pieces: int = 1) -> list[Product]:
+        return trace.products(self.rows // pieces, self.sharers)
+
+    def sizes(self, trace: Trace, kind: str) -> list[int]:
+        return trace.sizes(kind, self.rows, self.sharers)
+
+    def kernel_costs(self, call: AttentionCall) -> list[tuple[AttentionCost, int]]:
+        """Of the kernel's calls on this device for one of the layer's attentions, each with how many there are."""
+        calls = _kernel_calls(call, self.sharers, self.context.method)
+        return [(self.attention.cost(spec, self.rows, *heads), count) for (spec, *heads), count in calls.items()]
+
     @functools.cached_property
-    def attention_costs(self) -> list[AttentionCost]:
-        return [self.attention.cost(spec, self.rows, heads, groups) for spec, heads, groups in self.forward.attention]
+    def attention_costs(self) -> list[tuple[AttentionCost, int]]:
+        return [each for call in self.forward.attention for each in self.kernel_costs(call)]
 
     @functools.cached_property
     def layer(self) -> Parameters:
@@ -114,7 +167,8 @@ class DeviceShard:
 
     @functools.cached_property
     def vocabulary_rows(self) -> int:
-        return _placed(self.gpt.embedding, self.strategy, self.data)["tokens"].padded_shape[0] // self.strategy.tensor
+        tensor = self.strategy.tensor
+        return _placed(self.gpt.embedding, tensor, self.zero, self.zero_group)["tokens"].padded_shape[0] // tensor
 
     @property
     def table(self) -> int:
@@ -126,20 +180,30 @@ class DeviceShard:
         return trace_layer(layer, self.precision, self.documents, strategy.tensor, strategy.sequence, kept)
 
     def _parameters(self, name: str, module: ModuleDef, is_cut: bool = False) -> Parameters:
-        return _parameters(name, module, self.optimizer, self.strategy, self.data, self.width, is_cut)
+        placing = self.strategy.tensor, self.zero, self.zero_group
+        return _parameters(name, module, self.optimizer, placing, self.width, is_cut)
 
 
 @functools.lru_cache(4096)
-def _placed(module: ModuleDef, strategy: LayerStrategy, data: int) -> Tree:
-    layout, mesh_shape = plain_layout(strategy, data)
-    return place_module(module, layout, strategy.zero, mesh_shape)
+def _kernel_calls(call: AttentionCall, degree: int, method: str) -> dict[AttentionCall, int]:
+    if degree == 1:
+        return {call: 1}
+    if method == "ring":
+        return collections.Counter(call._replace(spec=spec) for spec in hop_specs(call.spec, degree))
+    return {AttentionCall(call.spec, call.heads // degree, groups_each(call.groups, degree)): 1}
+
+
+@functools.lru_cache(4096)
+def _placed(module: ModuleDef, tensor: int, zero: int, zero_group: int) -> Tree:
+    layout, mesh_shape = plain_layout(LayerStrategy(tensor), zero_group)
+    return place_module(module, layout, zero, mesh_shape)
 
 
 @functools.lru_cache(4096)
 def _parameters(
-    name: str, module: ModuleDef, optimizer: Optimizer, strategy: LayerStrategy, data: int, width: int, is_cut: bool
+    name: str, module: ModuleDef, optimizer: Optimizer, placing: tuple[int, int, int], width: int, is_cut: bool
 ) -> Parameters:
-    placed = jax.tree.leaves(_placed(module, strategy, data))
+    placed = jax.tree.leaves(_placed(module, *placing))
     matrices = [each.gathered for each in placed if len(each.shape) > 1]
     return Parameters(
         state=sum((4 + optimizer.bytes_per_value[f"{name}.{each.declared.name}"]) * each.local for each in placed),

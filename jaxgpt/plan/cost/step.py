@@ -16,14 +16,14 @@ from jaxgpt.cluster.profile import Group
 from jaxgpt.parallel.schedules import timetable
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.plan.cost.model import Cost, CostModel
-from jaxgpt.plan.cost.shard import DeviceShard
+from jaxgpt.plan.cost.shard import NO_CONTEXT, ContextGroup, DeviceShard
 
 # A change of strategy ends one compiled loop and starts another. As a share of a layer's time:
 _NEW_LOOP = 0.05
 
 
 class GlobalStrategy(NamedTuple):
-    """All of a strategy but what each layer and the vocabulary do."""
+    """All of a strategy but its context group, and what each layer and the vocabulary do."""
 
     global_batch_size: int
     micro_batches: int
@@ -56,8 +56,8 @@ class Estimate:
 class Step:
     """How often a global strategy pays each cost. Stages tick in lock step, so all wait for the longest chunk."""
 
-    def __init__(self, cost_model: CostModel, outline: GlobalStrategy) -> None:
-        self.cost_model, self.outline = cost_model, outline
+    def __init__(self, cost_model: CostModel, outline: GlobalStrategy, context: ContextGroup = NO_CONTEXT) -> None:
+        self.cost_model, self.outline, self.context = cost_model, outline, context
         count, stages = outline.micro_batches, outline.pipeline
         self.stage_devices = cost_model.hardware.devices // stages
         self.places, self.chunks = max(outline.stage_layers), len(outline.stage_layers) // stages
@@ -65,11 +65,11 @@ class Step:
         self.slots = self.table.slots if stages > 1 else 1
         self.busy_ticks = count * sum(outline.stage_layers) / (self.places * stages)
         self.passes = self._waiting(self.table.forward_ticks, self.busy_ticks)
-        self.quickest_layer = _quickest_layer(cost_model, self.stage_devices, outline.rows)
+        self.quickest_layer = cost_model.least_row_seconds * outline.rows / self.stage_devices
 
     def shard(self, strategy: LayerStrategy) -> DeviceShard:
         return self.cost_model.shard(
-            strategy, self.stage_devices, self.outline.rows, self.outline.domino, self.outline.pipeline
+            strategy, self.stage_devices, self.outline.rows, self.outline.domino, self.outline.pipeline, self.context
         )
 
     def layer_seconds(self, layer: Cost) -> Any:
@@ -130,10 +130,11 @@ class Step:
 
 def estimate(cost_model: CostModel, strategy: Strategy) -> Estimate:
     """The predicted time and memory of any strategy that the trainer runs."""
-    step = Step(cost_model, GlobalStrategy(*(getattr(strategy, name) for name in GlobalStrategy._fields)))
+    context = ContextGroup.around(strategy.context, strategy.context_method, {*strategy.layers, strategy.vocabulary})
+    step = Step(cost_model, GlobalStrategy(*(getattr(strategy, name) for name in GlobalStrategy._fields)), context)
     places = zip(strategy.slots(), itertools.cycle(cost_model.gpt.pattern))
     shards = [dataclasses.replace(step.shard(strategy.layers[slot[0]]), kind=kind) for slot, kind in places]
-    outer = cost_model.shard(strategy.vocabulary, step.stage_devices, step.outline.rows)
+    outer = cost_model.shard(strategy.vocabulary, step.stage_devices, step.outline.rows, context=context)
     costs = [cost_model.layer(shard) for shard in shards]
     layers, vocabulary = Cost(*np.sum(costs, axis=0)), cost_model.vocabulary(outer, strategy.pipeline)
 
@@ -154,6 +155,7 @@ def estimate(cost_model: CostModel, strategy: Strategy) -> Estimate:
         "layers": step.busy_ticks * layers.compute,
         "embedding and head": step.vocabulary_seconds(vocabulary) - vocabulary.each_step,
         "tensor traffic": step.busy_ticks * layers.tensor_traffic,
+        "context traffic": step.busy_ticks * layers.context_traffic,
         "data traffic": step.busy_ticks * layers.data_traffic + step.run_seconds(sum(starts)) + each_step,
         "pipeline": (step.passes - step.busy_ticks) * layers.each_micro_batch + send_seconds,
         "strategy changes": sum(times * each for times, each, _ in switches)
@@ -169,10 +171,3 @@ def estimate(cost_model: CostModel, strategy: Strategy) -> Estimate:
         + max(vocabulary.working, *(cost.working for cost in costs), *(size for _, _, size in switches)),
     }
     return Estimate(strategy, {k: float(v) for k, v in seconds.items()}, {k: int(v) for k, v in memory.items()})
-
-
-def _quickest_layer(cost_model: CostModel, stage_devices: int, rows: int) -> float:
-    """A floor under any strategy's time for a layer: its compute, perfectly divided over a stage."""
-    many = 64  # enough for fixed costs not to count
-    kinds = cost_model.of_each_kind(cost_model.shard(LayerStrategy(), 1, many))
-    return min(cost_model.seconds("layer", shard) for shard in kinds) * rows / (many * stage_devices)

@@ -2,38 +2,50 @@
 
 import math
 
-from jaxgpt.cluster.profile import COLLECTIVES, Group, Links
-from jaxgpt.parallel.strategy import LayerStrategy
+from jaxgpt.cluster.profile import Group, Links
+from jaxgpt.model.trace import COLLECTIVE_KINDS
+from jaxgpt.plan.cost.compute import kernel_seconds
+from jaxgpt.plan.cost.context import context_overhead
 from jaxgpt.plan.cost.shard import DeviceShard, Parameters
 
 
 class Traffic(Links):
     def layer(self, shard: DeviceShard) -> float:
         """The tensor collectives of both its passes."""
-        group, trace = tensor_group(shard.strategy, shard.data), shard.both_passes
+        group = tensor_group(shard)
         return sum(
             self.seconds(kind, size, group, shard.pieces)
-            for kind in COLLECTIVES
-            for size in trace.sizes(kind, shard.rows)
+            for kind in COLLECTIVE_KINDS.values()
+            for size in shard.sizes(shard.both_passes, kind)
         )
+
+    def context(self, shard: DeviceShard) -> float:
+        """What a layer's transfers between context devices add to its time."""
+        total = 0.0
+        for each in context_overhead(shard).transfers:
+            seconds = self.seconds(each.collective, each.size, shard.context.ranks, shard.pieces)
+            behind = each.products * kernel_seconds(shard, self.hardware, each.beside) if each.beside else 0.0
+            total += each.times * self.exposed(seconds, behind)
+        return total
 
     def sum_and_copy(self, shard: DeviceShard) -> float:
         """From the devices' parts to the residual stream, and from that to a copy on each."""
         kinds = ("reduce_scatter", "all_gather") if shard.strategy.sequence else ("all_reduce",)
-        return sum(self.seconds(kind, shard.branch_bytes, tensor_group(shard.strategy, shard.data)) for kind in kinds)
+        return sum(self.seconds(kind, shard.branch_bytes, tensor_group(shard)) for kind in kinds)
 
     def each_micro_batch(self, shard: DeviceShard, parameters: int, gathers: int, calls: int) -> float:
         """ZeRO-2 scatters each fp32 gradient, and ZeRO-3 also gathers the weights for each use."""
         if shard.zero < 2:
             return 0.0
-        group = data_group(shard.strategy, shard.data)
+        group = zero_group(shard)
         gather = self.seconds("all_gather", shard.width * parameters, group, calls) if shard.zero == 3 else 0.0
         return gathers * gather + self.seconds("reduce_scatter", 4 * parameters, group, calls)
 
     def each_step(self, shard: DeviceShard, parameters: Parameters, calls: int) -> float:
         """Before the first micro-batch and after the last, with nothing to hide behind."""
-        group, matrices, vectors = data_group(shard.strategy, shard.data), parameters.matrices, parameters.vectors
-        seconds = self.seconds("all_reduce", 4 * (vectors + (matrices if shard.zero == 0 else 0)), group, calls)
+        group, matrices = zero_group(shard), parameters.matrices
+        seconds = self.seconds("all_reduce", 4 * parameters.vectors, replicas_group(shard), calls if shard.zero else 0)
+        seconds += self.seconds("all_reduce", 4 * matrices / group.devices, copies_group(shard), calls)
         if shard.zero == 1:
             seconds += self.seconds("reduce_scatter", 4 * matrices, group, calls)
         if shard.zero in (1, 2):
@@ -48,9 +60,9 @@ class Traffic(Links):
         devices = first.data * a.tensor
         splits = [devices if shard.strategy.sequence else shard.data for shard in (first, second)]
         strided = a.strided or b.strided
-        if not strided and splits == [devices, devices]:  # an all-to-all
+        if not strided and splits == [devices, devices]:
             size = first.residual_bytes
-            return 2 * self.seconds("all_gather", size, Group(max(a.tensor, b.tensor))), 2 * size
+            return 2 * self.seconds("all_to_all", size, Group(max(a.tensor, b.tensor))), 2 * size
         # Each side gathers until only the outer axes that both give to data still split the rows.
         alike = not strided or (a.tensor, a.strided) == (b.tensor, b.strided)
         common = math.gcd(first.data, second.data) if alike else 1
@@ -58,9 +70,19 @@ class Traffic(Links):
         return sum(self.seconds("all_gather", size, Group(split // common)) for split in splits), 2 * size
 
 
-def tensor_group(strategy: LayerStrategy, data: int) -> Group:
-    return Group(strategy.tensor, data if strategy.strided else 1)
+def tensor_group(shard: DeviceShard) -> Group:
+    return Group(shard.strategy.tensor, shard.replicas if shard.strategy.strided else 1)
 
 
-def data_group(strategy: LayerStrategy, data: int) -> Group:
-    return Group(data, 1 if strategy.strided else strategy.tensor)
+def replicas_group(shard: DeviceShard) -> Group:
+    return Group(shard.replicas, 1 if shard.strategy.strided else shard.strategy.tensor)
+
+
+def zero_group(shard: DeviceShard) -> Group:
+    """The nearest of the replicas."""
+    return Group(shard.zero_group, replicas_group(shard).stride)
+
+
+def copies_group(shard: DeviceShard) -> Group:
+    """The devices that hold the same part of the state, one from each ZeRO group."""
+    return Group(shard.replicas // shard.zero_group, replicas_group(shard).stride * shard.zero_group)

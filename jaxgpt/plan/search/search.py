@@ -1,73 +1,147 @@
 """Every global strategy of a space, each with a knapsack over its layers, solved by promise until none can win."""
 
 import functools
+import heapq
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxgpt.parallel.strategy import LayerStrategy, Strategy
+from jaxgpt.errors import divisors
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy, domino_pieces
 from jaxgpt.plan.cost.model import Cost, CostModel
 from jaxgpt.plan.cost.shard import DeviceShard
 from jaxgpt.plan.cost.step import Estimate, GlobalStrategy, Step, estimate
 from jaxgpt.plan.search.knapsack import Costs, Floor, Knapsack
-from jaxgpt.plan.search.space import Space
+from jaxgpt.plan.search.space import Choices, Space
 
 
 class Search:
-    """Prices a space once, and then answers for any budget."""
+    """Answers for any budget, and prices only as much of a space as that takes."""
 
     def __init__(self, cost_model: CostModel, space: Space) -> None:
         self.cost_model, self.space = cost_model, space
-        menu = functools.cache(functools.partial(_Menu, cost_model, space))
-        outlines = space.outlines(cost_model.config.model, cost_model.hardware.devices)
-        menus = ((outline, menu(outline.pipeline, outline.rows, outline.domino)) for outline in outlines)
-        self._problems = [
-            _Problem(Step(cost_model, outline), menu) for outline, menu in menus if menu.layers and menu.vocabularies
-        ]
+        self._families = list(_families(cost_model, space))
 
     def least_bytes(self) -> float:
         """The smallest budget that any plan fits. Infinite if the space holds no plan at all."""
         least = math.inf
-        for problem in sorted(self._problems, key=_Problem.bytes_floor):
-            if problem.bytes_floor() < least:
-                least = min(least, problem.least_bytes())
+        for family in sorted(self._families, key=_Family.bytes_floor):
+            if family.bytes_floor() < least:
+                for problem in sorted(family.problems, key=_Problem.bytes_floor):
+                    if problem.bytes_floor() < least:
+                        least = min(least, problem.least_bytes())
         return least
 
     def best(self, budget: float, count: int = 1) -> list[Estimate]:
-        """By samples a second: the best plan for each batch, micro-batch count and pipeline degree, up to `count`."""
-        floors = [problem.floor(budget) / problem.outline.global_batch_size for problem in self._problems]
+        """By samples a second: the best for each batch, micro-batch count, pipeline and context degree, up to `count`."""
+        order, to_beat = itertools.count(), math.inf
+        queue: list[tuple[float, int, _Family | _Problem]] = [
+            (family.floor(budget), next(order), family) for family in self._families
+        ]
+        heapq.heapify(queue)
         found: dict[tuple[int, ...], tuple[float, Strategy]] = {}
-        for number in np.argsort(floors, kind="stable"):
-            leaders = sorted(seconds for seconds, _ in found.values())
-            to_beat = leaders[count - 1] if len(leaders) >= count else math.inf
-            if floors[number] >= to_beat:
-                break
-            problem = self._problems[number]
-            kind, batch = problem.outline[:3], problem.outline.global_batch_size
-            to_beat = min(to_beat, found[kind][0]) if kind in found else to_beat
-            if floors[number] < to_beat and (answer := problem.solve(budget, self.space.most_runs, to_beat * batch)):
+        while queue and queue[0][0] < to_beat:
+            floor, _, node = heapq.heappop(queue)
+            kind, batch = node.kind, node.kind[0]
+            if floor >= (below := min(to_beat, found[kind][0]) if kind in found else to_beat):
+                continue
+            if isinstance(node, _Family):
+                for problem in node.problems:
+                    heapq.heappush(queue, (problem.floor(budget) / batch, next(order), problem))
+            elif answer := node.solve(budget, self.space.most_runs, below * batch):
                 found[kind] = (answer[0] / batch, answer[1])
+                leaders = sorted(seconds for seconds, _ in found.values())
+                to_beat = leaders[count - 1] if len(leaders) >= count else math.inf
         ranked = sorted(found.values(), key=lambda pair: pair[0])[:count]
         return [estimate(self.cost_model, strategy) for _, strategy in ranked]
+
+
+def _families(cost_model: CostModel, space: Space) -> Iterator["_Family"]:
+    model, hardware = cost_model.config.model, cost_model.hardware
+    for stages, pipelines in space.pipelines(model, hardware.devices):
+        choices = list(space.choices(model, hardware.devices // stages, hardware.devices_per_host))
+        menus = functools.cache(functools.partial(_menus, cost_model, space, choices, stages))
+        for batch in space.batches:
+            for count in (count for count in divisors(batch) if count in space.micro_batches and menus(batch // count)):
+                steps = [Step(cost_model, GlobalStrategy(batch, count, stages, *each, 1)) for each in pipelines]
+                period = len(cost_model.gpt.pattern)
+                counts = [np.array([each.passes, each.chunks, each.slots]) * -(-each.places // period) for each in steps]
+                least = np.min(counts, axis=0).tolist()
+                yield from (_Family(steps, least, menu) for menu in menus(batch // count))
+
+
+def _menus(cost_model: CostModel, space: Space, choices: list[Choices], stages: int, rows: int) -> list["_Menu"]:
+    devices, menus = cost_model.hardware.devices // stages, []
+    for (context, layers, vocabularies), domino in itertools.product(choices, space.domino):
+        ranks, degrees = devices // context.degree, {layer.tensor for layer in layers}
+        if domino > 1 and degrees == {1} and 1 in space.domino:
+            continue
+        degrees = {tensor for tensor in degrees if space.takes(rows, ranks // tensor, domino_pieces(domino, tensor))}
+        if degrees and (outer := [each for each in vocabularies if rows % (ranks // each.tensor) == 0]):
+            usable = Choices(context, [layer for layer in layers if layer.tensor in degrees], outer)
+            menus.append(_Menu(cost_model, usable, stages, rows, domino))
+    return menus
+
+
+class _Family:
+    """The problems that differ only in their pipeline's division and schedule. Its floors need no menu priced."""
+
+    def __init__(self, steps: list[Step], least: list[float], menu: "_Menu") -> None:
+        self._steps, self._menu, (self._passes, self._held, self._kept) = steps, menu, least
+        self.kind = (*steps[0].outline[:3], menu.context.degree)
+
+    def floor(self, budget: float) -> float:
+        """In seconds a sample."""
+        return self._passes * self._menu.least[0] / self.kind[0] if self.bytes_floor() <= budget else math.inf
+
+    def bytes_floor(self) -> float:
+        _, held, kept = self._menu.least
+        return self._held * held + self._kept * kept
+
+    @functools.cached_property
+    def problems(self) -> list["_Problem"]:
+        menu = self._menu
+        outlines = (step.outline._replace(domino=menu.domino) for step in self._steps)
+        return [_Problem(Step(menu.cost_model, outline, menu.context), menu) for outline in outlines]
 
 
 class _Menu:
     """What layers and the vocabulary can do with one size of stage and micro-batch, and what each way costs."""
 
-    def __init__(self, cost_model: CostModel, space: Space, stages: int, rows: int, domino: int) -> None:
-        model, devices = cost_model.config.model, cost_model.hardware.devices // stages
-        self._traffic = cost_model.traffic
-        layers = space.layers(model, devices, rows, domino)
-        self.layers = [cost_model.shard(layer, devices, rows, domino, stages) for layer in layers]
-        self.vocabularies = [
-            cost_model.shard(s, devices, rows) for s in space.vocabularies(model, devices, rows) if self.layers
-        ]
-        if self.vocabularies:
-            self.layer_costs = Cost(*np.array([cost_model.period(shard) for shard in self.layers]).T)
-            self.vocabulary_costs = Cost(
-                *np.array([cost_model.vocabulary(shard, stages) for shard in self.vocabularies]).T
-            )
+    def __init__(self, cost_model: CostModel, choices: Choices, stages: int, rows: int, domino: int) -> None:
+        self.cost_model, self.context, self.domino = cost_model, choices.context, domino
+        self._choices, self._stages, self._size = choices, stages, (cost_model.hardware.devices // stages, rows)
+
+    def _shard(self, layer: LayerStrategy) -> DeviceShard:
+        return self.cost_model.shard(layer, *self._size, self.domino, self._stages, self.context)
+
+    @functools.cached_property
+    def least(self) -> tuple[float, float, float]:
+        """Floors under a period's seconds for a micro-batch, its lasting bytes, and those that it keeps."""
+        ways = {(each.tensor, each.strided, each.sequence, 0, each.recompute) for each in self._choices.layers}
+        periods = [self.cost_model.of_each_kind(self._shard(LayerStrategy(*way))) for way in ways]
+        works = np.array([list(map(self.cost_model.work, period)) for period in periods]).sum(axis=1)
+        # At best, all of a layer's replicas share its state and its gradients.
+        held = min(sum((each.layer.state + each.layer.gradients) / each.replicas for each in period) for period in periods)
+        return works[:, :-1].sum(axis=1).min(), held, works[:, -1].min()
+
+    @functools.cached_property
+    def layers(self) -> list[DeviceShard]:
+        return list(map(self._shard, self._choices.layers))
+
+    @functools.cached_property
+    def vocabularies(self) -> list[DeviceShard]:
+        return [self.cost_model.shard(each, *self._size, context=self.context) for each in self._choices.vocabularies]
+
+    @functools.cached_property
+    def layer_costs(self) -> Cost:
+        return Cost(*np.array(list(map(self.cost_model.period, self.layers))).T)
+
+    @functools.cached_property
+    def vocabulary_costs(self) -> Cost:
+        return Cost(*np.array([self.cost_model.vocabulary(shard, self._stages) for shard in self.vocabularies]).T)
 
     @functools.cached_property
     def layouts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -76,6 +150,7 @@ class _Menu:
         def layout(shard: DeviceShard) -> tuple:
             return shard.strategy.tensor, shard.strategy.strided, shard.strategy.sequence
 
+        switch = self.cost_model.traffic.switch
         examples = {layout(shard): shard for shard in (*self.vocabularies, *self.layers)}
         numbers = {key: number for number, key in enumerate(examples)}
         vocabularies, layers = (
@@ -84,13 +159,14 @@ class _Menu:
         return (
             vocabularies,
             layers,
-            np.array([[self._traffic.switch(a, b) for b in examples.values()] for a in examples.values()]),
+            np.array([[switch(a, b) for b in examples.values()] for a in examples.values()]),
         )
 
 
 class _Problem:
     def __init__(self, step: Step, menu: _Menu) -> None:
         self.step, self.outline, self.menu = step, step.outline, menu
+        self.kind = (*self.outline[:3], step.context.degree)
         self.period = len(step.cost_model.gpt.pattern)
         self.places = -(-step.places // self.period)  # an option lays out a whole period
         layers, vocabularies = menu.layer_costs, menu.vocabulary_costs
@@ -122,8 +198,13 @@ class _Problem:
             return None
         places = [layers[option] for option in choice.options for _ in range(self.period)]
         outline = self.outline if any(layer.tensor > 1 for layer in places) else self.outline._replace(domino=1)
-        return choice.seconds, _strategy(
-            outline, self.step.cost_model.hardware.devices, places, vocabularies[choice.start]
+        return choice.seconds, Strategy(
+            devices=self.step.cost_model.hardware.devices,
+            layers=tuple(layer for count in outline.stage_layers for layer in places[:count]),
+            vocabulary=vocabularies[choice.start],
+            context=self.step.context.degree,
+            context_method=self.step.context.method,
+            **outline._asdict(),
         )
 
     def _knapsack(self, budget: float) -> tuple[Knapsack, list[LayerStrategy], list[LayerStrategy]]:
@@ -167,10 +248,3 @@ def _undominated(costs: Sequence[np.ndarray], layouts: np.ndarray) -> np.ndarray
     as_good = (values[:, :, None] <= values[:, None, :]).all(axis=0) & (layouts[:, None] == layouts)
     beats = as_good & (~as_good.T | np.triu(as_good, 1))  # of equals, the first stays
     return np.flatnonzero(~beats.any(axis=0))
-
-
-def _strategy(
-    outline: GlobalStrategy, devices: int, places: Sequence[LayerStrategy], vocabulary: LayerStrategy
-) -> Strategy:
-    layers = tuple(layer for count in outline.stage_layers for layer in places[:count])
-    return Strategy(devices=devices, layers=layers, vocabulary=vocabulary, **outline._asdict())

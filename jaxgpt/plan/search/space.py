@@ -3,22 +3,34 @@
 import dataclasses
 import itertools
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxgpt.config import Config, ModelConfig
 from jaxgpt.errors import UserError, divisors
+from jaxgpt.model.attention import attention_calls
 from jaxgpt.model.counts import head_flops_per_token, layer_flops_per_token, tensor_degrees
 from jaxgpt.model.gpt import Gpt
 from jaxgpt.model.recompute import KEPT
 from jaxgpt.parallel.schedules import SCHEDULES
-from jaxgpt.parallel.strategy import LayerStrategy, domino_pieces, even_stage_layers
-from jaxgpt.plan.cost.step import GlobalStrategy
+from jaxgpt.parallel.strategy import LayerStrategy, even_stage_layers
+from jaxgpt.plan.cost.shard import NO_CONTEXT, ContextGroup
 
 logger = logging.getLogger(__name__)
 
 _ANY = range(1, 2**20)
+Pipeline = tuple[tuple[int, ...], str]
+"""The layers in each chunk, and the schedule."""
+
+
+class Choices(NamedTuple):
+    """Strategies that may stand together in one plan."""
+
+    context: ContextGroup
+    layers: list[LayerStrategy]
+    vocabularies: list[LayerStrategy]
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,13 @@ class Space:
     tensor: Sequence[int] = _ANY
     strided: Sequence[bool] = (False, True)
     sequence: Sequence[bool] = (False, True)
+    context: Sequence[int] = _ANY
+    context_method: Sequence[str] = ("all_to_all", "ring")
     zero: Sequence[int] = (0, 1, 2, 3)
+    grouped: Sequence[bool] = (False, True)
+    """Whether a layer's ZeRO splits within groups of its replicas."""
+    zero_group: int | None = None
+    """The size of those. None for a host's."""
     recompute: Sequence[str] = tuple(KEPT)
     vocab_tensor: Sequence[int] = _ANY
     vocab_strided: Sequence[bool] = (False, True)
@@ -59,48 +77,85 @@ class Space:
         """The strategies that store layers as a checkpoint does."""
         return dataclasses.replace(self.only(virtual_stages=[1], uneven=[False]), most_runs=1)
 
-    def outlines(self, model: ModelConfig, devices: int) -> Iterator[GlobalStrategy]:
+    def pipelines(self, model: ModelConfig, devices: int) -> Iterator[tuple[int, list[Pipeline]]]:
+        """Each number of stages, with the ways to run that many."""
         for stages in (stages for stages in divisors(devices) if stages in self.pipeline):
             schedules = self.schedule if stages > 1 else self.schedule[:1]
             divisions = [each for each in self._divisions(model, stages) if (len(set(each)) > 1) in self.uneven]
-            choices = list(itertools.product(divisions, schedules, self.domino))
-            for batch in self.batches:
-                for count in (count for count in divisors(batch) if count in self.micro_batches):
-                    yield from (GlobalStrategy(batch, count, stages, *choice) for choice in choices)
+            if divisions and schedules:
+                yield stages, list(itertools.product(divisions, schedules))
 
-    def layers(self, model: ModelConfig, stage_devices: int, rows: int, domino: int) -> list[LayerStrategy]:
-        """What a layer can do with a micro-batch of `rows`."""
-        degrees = [
-            tensor
-            for tensor in tensor_degrees(model, stage_devices)
-            if tensor in self.tensor
-            and stage_devices // tensor in self.data
-            and rows % (stage_devices // tensor * domino_pieces(domino, tensor)) == 0
-            and rows * tensor // stage_devices in self.micro_batch_size
-        ]
-        return self._combine(model, stage_devices, degrees, self.strided, self.zero, self.recompute)
+    def choices(self, model: ModelConfig, devices: int, per_host: int) -> Iterator[Choices]:
+        """For a stage of so many devices.
 
-    def vocabularies(self, model: ModelConfig, stage_devices: int, rows: int) -> list[LayerStrategy]:
-        degrees = [t for t in divisors(stage_devices) if t in self.vocab_tensor and rows % (stage_devices // t) == 0]
-        return self._combine(model, stage_devices, degrees, self.vocab_strided, self.vocab_zero, ["none"])
+        Where a context group lies depends on every tensor group. So beside one, the layers share a tensor degree, and
+        the vocabulary takes it too if it may.
+        """
+        degrees = [tensor for tensor in tensor_degrees(model, devices) if tensor in self.tensor]
+        outer = [tensor for tensor in divisors(devices) if tensor in self.vocab_tensor]
+        if 1 in self.context:
+            yield self._choices(model, devices, per_host, NO_CONTEXT, degrees, outer)
+        heads = math.gcd(*(call.heads for call in attention_calls(model, "fp32", False)))
+        strides = {"strided": sorted(self.strided)[:1], "vocab_strided": sorted(self.vocab_strided)[:1]}
+        alike = dataclasses.replace(self, **strides)  # type: ignore[arg-type]
+        for degree in divisors(math.gcd(devices, model.seq_length))[1:]:
+            for tensor, method in itertools.product(degrees, self.context_method if degree in self.context else ()):
+                if method == "all_to_all" and heads // tensor % degree:
+                    continue
+                for vocabulary in [tensor] if tensor in outer else outer:
+                    if devices // degree % math.lcm(tensor, vocabulary) == 0:
+                        found = alike._choices(model, devices, per_host, ContextGroup(degree), [tensor], [vocabulary])
+                        context = ContextGroup.around(degree, method, found.layers[:1] + found.vocabularies[:1])
+                        yield found._replace(context=context)
 
-    def _combine(
+    def takes(self, rows: int, data: int, pieces: int) -> bool:
+        """Whether a layer may share a micro-batch of `rows` among so many data replicas."""
+        return rows % (data * pieces) == 0 and rows // data in self.micro_batch_size
+
+    def _choices(
         self,
         model: ModelConfig,
-        stage_devices: int,
+        devices: int,
+        per_host: int,
+        context: ContextGroup,
         degrees: Sequence[int],
-        strided: Sequence[bool],
-        zero: Sequence[int],
-        recompute: Sequence[str],
-    ) -> list[LayerStrategy]:
-        found = []
-        for tensor in degrees:
+        outer: Sequence[int],
+    ) -> Choices:
+        def combine(
+            tensor: int, strided: Sequence[bool], zero: Sequence[int], recompute: Sequence[str], groups: Any
+        ) -> Iterator[LayerStrategy]:
+            replicas = devices // tensor
             # With one replica, strides and ZeRO stages all run alike.
-            apart = slice(1 if tensor == stage_devices else None)
-            sequence = [split for split in self.sequence if not split or model.seq_length % tensor == 0]
-            choices = itertools.product(strided[apart], sequence, zero[apart], recompute)
-            found += [LayerStrategy(tensor, *choice) for choice in choices]
-        return list(dict.fromkeys(found))
+            apart = slice(1 if replicas == 1 and not self.zero_group else None)
+            sequence = [on for on in self.sequence if not on or model.seq_length % (tensor * context.degree) == 0]
+            for is_strided, *choice in itertools.product(strided[apart], sequence, zero[apart], recompute):
+                in_host = math.gcd(replicas, per_host if is_strided else per_host // math.gcd(per_host, tensor))
+                for group in groups(replicas, in_host, choice[1]):
+                    yield LayerStrategy(tensor, is_strided, *choice, group)
+
+        layers = (
+            layer
+            for tensor in degrees
+            if devices // (tensor * context.degree) in self.data
+            for layer in combine(tensor, self.strided, self.zero, self.recompute, self._layer_groups)
+        )
+        vocabularies = (
+            each
+            for tensor in outer
+            for each in combine(tensor, self.vocab_strided, self.vocab_zero, ["none"], self._vocabulary_groups)
+        )
+        return Choices(context, list(dict.fromkeys(layers)), list(dict.fromkeys(vocabularies)))
+
+    def _layer_groups(self, replicas: int, in_host: int, zero: int) -> list[int | None]:
+        """Between hosts a collective's rate does not depend on how many it joins, so only one host's group can gain."""
+        group = self.zero_group or (in_host if 1 < in_host < replicas else None)
+        can_group = zero and group and replicas % group == 0
+        return [group if grouped else None for grouped in self.grouped if can_group or not grouped]
+
+    def _vocabulary_groups(self, replicas: int, in_host: int, zero: int) -> list[int | None]:
+        if self.zero_group:  # with a larger tensor degree, it may have fewer replicas than a group holds
+            return [math.gcd(self.zero_group, replicas)]
+        return [None, *self._layer_groups(replicas, in_host, zero)]
 
     def _divisions(self, model: ModelConfig, stages: int) -> Iterator[tuple[int, ...]]:
         """All chunks cost as much as the longest. So for each length, the last, which has the head, gets the least."""
@@ -137,6 +192,12 @@ def space_of(config: Config) -> Space:
         logger.info("The plan replaces the preset's %s. Set one yourself to keep it.", ", ".join(replaced))
     if "parallel.vocab_zero3" in flags:
         fixed["vocab_zero"] = (3,) if flags["parallel.vocab_zero3"] else (0, 1, 2)
+    if flags.get("parallel.context_method") == "auto":
+        del fixed["context_method"]
+    if "zero_group" in fixed:
+        if flags.get("parallel.zero") == 0:
+            raise UserError("parallel.zero_group groups what ZeRO splits. Unset it, or leave parallel.zero to the planner.")
+        fixed |= {"zero_group": flags["parallel.zero_group"], "grouped": (True,)}
     if "stage_layers" in fixed:
         counts = flags["parallel.stage_layers"].replace(",", " ").split()
         fixed["stage_layers"] = tuple(int(count) if count.isdecimal() else 0 for count in counts)
