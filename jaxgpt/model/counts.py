@@ -51,6 +51,11 @@ def flops_per_token(model: ModelConfig) -> int:
     return sum(map(layer_flops, Gpt(model).layers)) + head_flops_per_token(model)
 
 
+def causal_flops_per_token(model: ModelConfig) -> int:
+    """The same, with only the half of attention that causality leaves."""
+    return flops_per_token(model) - sum(map(attention_flops, Gpt(model).layers)) // 2
+
+
 def tensor_degrees(model: ModelConfig, devices: int = 0) -> list[int]:
     """Those that split every parameter of the layers evenly, and any `devices`."""
     return divisors(math.gcd(devices, *_split_sizes(model).values()) or 1)

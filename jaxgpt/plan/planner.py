@@ -33,6 +33,9 @@ class Outcome:
     compiled_peak_bytes: int | None
     rejected: list[tuple[Estimate, int]]
     """Faster plans, with the compiler's peak that ruled each out."""
+    search: Search
+    limit: float
+    """The predicted bytes that the search was held to."""
 
 
 def choose_plan(
@@ -40,7 +43,8 @@ def choose_plan(
 ) -> Outcome:
     search, share = Search(cost_model, space), 1.0 if compiled_peak else UNCHECKED_SHARE
     rejected: list[tuple[Estimate, int]] = []
-    if not (plans := search.best(share * budget, count)):
+    limit = share * budget
+    if not (plans := search.best(limit, count)):
         raise UserError(_shortfall(search, budget, share))
     while True:
         if (saving := saving_bytes(cost_model.config, plans[0].strategy)) > budget:
@@ -55,10 +59,10 @@ def choose_plan(
             )
         plans = [plan for plan in plans if saving_bytes(cost_model.config, plan.strategy) <= budget]
         if compiled_peak is None:
-            return Outcome(plans, budget, None, [])
+            return Outcome(plans, budget, None, [], search, limit)
         logger.info("Compiling the step, which can take a minute, for %s.", plans[0].strategy)
         if (peak := compiled_peak(plans[0].strategy)) <= budget:
-            return Outcome(plans, budget, peak, rejected)
+            return Outcome(plans, budget, peak, rejected, search, limit)
         rejected.append((plans[0], peak))
         predicted = plans[0].peak_bytes
         logger.info("It needs %s, not the %s predicted, and so does not fit.", size_text(peak), size_text(predicted))
@@ -66,8 +70,8 @@ def choose_plan(
         share, least = 0.99 * predicted / peak, search.least_bytes()
         if predicted <= least + 1 or len(rejected) == _MOST_COMPILES:
             raise UserError(_shortfall(search, budget, predicted / peak))
-        limit = least if len(rejected) == _MOST_COMPILES - 1 else max(share * budget, least)
-        plans = search.best(limit + 1, count)
+        limit = 1 + (least if len(rejected) == _MOST_COMPILES - 1 else max(share * budget, least))
+        plans = search.best(limit, count)
 
 
 def recommended_least_batch(cost_model: CostModel, space: Space, budget: int, most: int) -> int:
@@ -89,10 +93,15 @@ def _shortfall(search: Search, budget: int, share: float) -> str:
     if math.isinf(least := search.least_bytes()):
         model, batches = cost_model.config.model, ", ".join(map(str, space.batches[:4]))
         degrees = ", ".join(map(str, tensor_degrees(model, devices)))
+        context = (
+            f" The context degree must divide model.seq_length={model.seq_length} and the devices that those leave, "
+            "and for all_to_all a tensor rank's heads."
+        ) * (1 not in space.context)
+        group = f" parallel.zero_group={space.zero_group} must divide the replicas." * bool(space.zero_group)
         return (
             f"No strategy that the flags allow can run this model on {these}. The pipeline degree must divide the "
             f"devices, and leave each stage one of the {model.num_layers} layers. The tensor degree must divide a "
-            f"stage's devices, and be one of {degrees}. The data degree x the "
+            f"stage's devices, and be one of {degrees}.{context}{group} The data degree x the "
             f"micro-batch size must divide the global batch ({batches}). Allow more, or change the batch."
         )
     step = 10 ** (math.floor(math.log10(least / share / GIB)) - 2)

@@ -53,6 +53,8 @@ def test_ticks_and_stash_slots_are_the_timetables(schedule):
         {"parallel__tensor": 2, "parallel__domino": 2, "train__precision": "bf16", "model__fp32_residual": True},
         {"model__activation": "swiglu", "model__num_query_groups": 2, "model__tie_embeddings": False},
         {"model__parallel_residual": True, "model__position_embedding_type": "rope"},
+        {"parallel__context": 2, "parallel__context_method": "ring", "parallel__zero": 3, "parallel__zero_group": 4},
+        {"parallel__context": 4, "parallel__context_method": "all_to_all", "model__num_query_groups": 2},
     ],
 )
 def test_lasting_memory_is_what_the_trainer_allocates(settings, monkeypatch):
@@ -66,7 +68,7 @@ def test_lasting_memory_is_what_the_trainer_allocates(settings, monkeypatch):
 
     parts = CostModel(config, nominal_cpu(1, 8))
     memory = estimate(parts, strategy).memory
-    step = Step(parts, GlobalStrategy(*(getattr(strategy, name) for name in GlobalStrategy._fields)))
+    step = Step.of(parts, strategy)
     assert step.slots * step.places * parts.layer(step.shard(strategy.layers[0])).kept == pytest.approx(stash, rel=1e-3)
     assert memory["state"] == pytest.approx(real.weights + real.optimizer, rel=0.01)
     assert memory["gradients"] == pytest.approx(real.gradients, rel=0.01)

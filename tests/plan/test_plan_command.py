@@ -64,7 +64,28 @@ def test_the_trainer_reads_the_plan_that_was_printed(plan, tmp_path, file_format
     assert seconds == pytest.approx(sum(found["seconds"].values()))
     assert seconds <= found["plans"][1]["predicted_step_seconds"]
     assert found["mfu"] == pytest.approx(32 * 1024 * flops_per_token(config.model) / seconds / (8 * 989.4e12))
+    hidden_half = 32 * 1024 * 12 * 6 * 1024 * 768 / seconds / (8 * 989.4e12)
+    assert found["causal_mfu"] == pytest.approx(found["mfu"] - hidden_half)
     assert found["days"] == pytest.approx(config.train.iters * seconds / 86400)
+
+
+def test_it_says_why_the_winner_won(plan, capsys):
+    base = ["--config=gpt2_124m", "--target=h100:4", "--config.train.global_batch_size=1", "--memory-gb=6"]
+    base += ["--config.model.seq_length=65536", "--without", "tensor", "domino"]
+    found = plan(base=base)
+    assert found["strategy"]["context"] == 4
+    rivals = {rival["kind"]: rival for rival in found["rivals"]}
+    assert "with tensor parallelism" not in rivals
+    (other,) = (kind for kind in rivals if kind.startswith("with context by"))
+    best = plan(f"--config.parallel.context_method={other.split()[-1]}", base=base)
+    assert rivals[other]["plan"]["strategy"] == best["strategy"] != found["strategy"]
+    behind = best["predicted_step_seconds"] - found["predicted_step_seconds"]
+    assert sum(rivals[other]["extra_seconds"].values()) == pytest.approx(behind)
+
+    assert main(["plan", *base, "pipeline", "--memory-gb=2.5", "--no-compile"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"with context by \w+: [\d.]+% slower \(.*(layers|context traffic) \+", printed)
+    assert float(re.search(r"without context parallelism: none fits.* needs ([\d.]+) GiB", printed)[1]) > 0.9 * 2.5
 
 
 def test_a_length_in_tokens_gives_days(plan):
@@ -82,7 +103,7 @@ def test_a_length_in_tokens_gives_days(plan):
         ("--search-space 3d", {2}, {0}, {2}),
         ("--search-space dp+pp --max-pipeline 2 --default-zero 2", {1}, {2}, {1, 2}),
         ("--search-space dp+tp --max-tensor 2 --default-zero 0", {1, 2}, {0}, {1}),
-        ("--without data pipeline", {4}, {0}, {1}),
+        ("--without data pipeline context", {4}, {0}, {1}),
     ],
 )
 def test_search_controls(plan, flags, tensors, zeros, pipelines):
@@ -127,6 +148,11 @@ def test_when_nothing_fits_the_memory_and_the_gpus_that_it_names_do(plan, refusa
         ("--config.parallel.tensor=5", "tensor degree must divide"),
         ("--config.parallel.tensor=2 --without tensor", "--without tensor and the other flags"),
         ("--config.parallel.zero=1 --format galvatron", "--format galvatron and the other flags"),
+        ("--config.parallel.context=3", "context degree must divide"),
+        ("--config.parallel.context=8 --config.parallel.context_method=all_to_all", "a tensor rank's heads"),
+        ("--config.parallel.context=2 --format galvatron", "no choice of `context`"),
+        ("--config.parallel.zero_group=3", "zero_group=3 must divide"),
+        ("--config.parallel.zero_group=2 --config.parallel.zero=0", "groups what ZeRO splits"),
         ("--config.parallel.stage_layers=3,3", "add up to"),
         ("--min-batch 8", "need --max-batch"),
         ("--profile nowhere.json", "Can't read nowhere.json"),
@@ -168,9 +194,11 @@ def test_without_the_plugin_it_says_what_to_install_or_skip(refusal, monkeypatch
 
 def test_auto_trains_the_plan_that_plan_compiles(tmp_path, capsys):
     settings = {"parallel__strategy": "auto", "parallel__zero": 1, "train__iters": 2, "train__eval_iters": 0}
+    settings |= {"parallel__context": 2, "parallel__context_method": "ring", "parallel__zero_group": 2}
     settings |= {"data__path": "builtin:mock", "checkpoint__save": False}
     strategy = auto_strategy(small_config(**settings))
-    assert {layer.zero for layer in strategy.layers} == {1}
+    assert {(layer.zero, layer.zero_group) for layer in strategy.layers} == {(1, 2)}
+    assert (strategy.context, strategy.context_method) == (2, "ring")
     assert main(["plan", *small_flags(**settings)]) == 0
     printed = capsys.readouterr().out
     assert f"1: {strategy}\n" in printed

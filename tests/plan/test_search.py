@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import math
 import random
 
+import numpy as np
 import pytest
 
 from jaxgpt.cluster.profile import data_sheet
@@ -54,19 +56,47 @@ def random_case(seed):
         virtual_stages=[1, 2],
         domino=some([1, 2], 1),
         most_runs=draw.choice([2, 4, 4]),
+        context=degrees if seed % 2 else [1],
+        grouped=[False, True] if seed % 4 == 1 else [False],
     )
+    if seed % 8 == 7:
+        space = dataclasses.replace(space, zero_group=2, grouped=[True])
     return CostModel(config, hardware), space
 
 
-def every_strategy(model, devices, space):
+def with_groups(choices, space, hardware, stages, is_layer):
+    """A group is as large as was asked, or else is the first device's replicas on its host."""
+    for plain in (LayerStrategy(*choice) for choice in choices):
+        replicas, stride = hardware.devices // stages // plain.tensor, 1 if plain.strided else plain.tensor
+        in_host = math.gcd(replicas, math.lcm(stride, hardware.devices_per_host) // stride)
+        if space.zero_group and not is_layer:
+            yield dataclasses.replace(plain, zero_group=math.gcd(space.zero_group, replicas))
+        elif space.zero_group:
+            yield from [dataclasses.replace(plain, zero_group=space.zero_group)] * bool(plain.zero)
+        else:
+            yield plain
+            yield from [dataclasses.replace(plain, zero_group=in_host)] * (
+                True in space.grouped and 1 < in_host < replicas
+            )
+
+
+def contexts(places, vocabulary, space):
+    """With context parallelism, the search keeps to one tensor degree."""
+    yield 1, "ring"
+    tensor, *others = {layer.tensor for layer in places}
+    if not others and (vocabulary.tensor == tensor or tensor not in space.vocab_tensor):
+        yield from itertools.product(space.context[1:], space.context_method)
+
+
+def every_strategy(model, hardware, space):
     """Written without the search's own enumeration: the trainer's check decides what can run."""
-    choices = itertools.product(space.tensor, space.strided, space.sequence, space.zero, space.recompute)
-    layers = {LayerStrategy(*choice) for choice in choices}
-    ends = itertools.product(space.vocab_tensor, space.vocab_strided, space.sequence, space.vocab_zero)
-    ends = {LayerStrategy(*choice) for choice in ends}
+    choices = list(itertools.product(space.tensor, space.strided, space.sequence, space.zero, space.recompute))
+    outer = list(itertools.product(space.vocab_tensor, space.vocab_strided, space.sequence, space.vocab_zero))
     for stages, virtual in itertools.product(space.pipeline, space.virtual_stages):
         if stages == 1 and virtual > 1:
             continue
+        layers = set(with_groups(choices, space, hardware, stages, is_layer=True))
+        ends = set(with_groups(outer, space, hardware, stages, is_layer=False))
         for division in itertools.product(range(1, model.num_layers + 1), repeat=stages * virtual):
             if sum(division) != model.num_layers:
                 continue
@@ -78,23 +108,26 @@ def every_strategy(model, devices, space):
                 for *rest, schedule, domino in itertools.product(
                     ends, space.batches, space.micro_batches, schedules, space.domino
                 ):
-                    strategy = Strategy(devices, chosen, *rest, division, stages, schedule, domino)
-                    try:
-                        check_strategy(strategy, model)
-                    except UserError:
-                        continue
-                    yield strategy
+                    for context in contexts(places, rest[0], space):
+                        strategy = Strategy(
+                            hardware.devices, chosen, *rest, division, stages, schedule, domino, *context
+                        )
+                        try:
+                            check_strategy(strategy, model)
+                        except UserError:
+                            continue
+                        yield strategy
 
 
 def compare_with_brute_force(seed):
-    """How many strategies there were, and how many of the winners mix strategies."""
+    """How many strategies there were, and how many of the winners mix strategies, split the context, and group ZeRO."""
     parts, space = random_case(seed)
     model = parts.config.model
-    everything = [estimate(parts, strategy) for strategy in every_strategy(model, parts.hardware.devices, space)]
-    search, mixed = Search(parts, space), 0
+    everything = [estimate(parts, strategy) for strategy in every_strategy(model, parts.hardware, space)]
+    search, mixed = Search(parts, space), np.zeros(3, int)
     if not everything:
         assert search.best(1e15) == []
-        return 0, 0
+        return 0, *mixed
 
     def per_sample(plan):
         return plan.step_seconds / plan.strategy.global_batch_size
@@ -106,22 +139,28 @@ def compare_with_brute_force(seed):
         budget = least + share * (roomy - least) + 8
         kinds = {}
         for plan in sorted((plan for plan in everything if plan.peak_bytes <= budget), key=per_sample):
-            kinds.setdefault(
-                (plan.strategy.global_batch_size, plan.strategy.micro_batches, plan.strategy.pipeline), plan
-            )
+            each = plan.strategy
+            kinds.setdefault((each.global_batch_size, each.micro_batches, each.pipeline, each.context), plan)
         found = search.best(budget, 3)
         assert list(map(per_sample, found)) == pytest.approx(list(map(per_sample, kinds.values()))[:3], rel=1e-9)
         for plan in found:
             check_strategy(plan.strategy, model)
             assert plan.peak_bytes <= budget
-        mixed += len(set(found[0].strategy.layers)) > 1
-    return len(everything), mixed
+        best = found[0].strategy
+        mixed += len(set(best.layers)) > 1, best.context > 1, any(layer.zero_group for layer in best.layers)
+    return len(everything), *mixed
 
 
 def test_the_search_equals_brute_force():
-    counts, mixed = zip(*map(compare_with_brute_force, range(12)), strict=True)
+    counts, *winners = zip(*map(compare_with_brute_force, range(12)), strict=True)
     assert sum(counts) > 3000
-    assert sum(mixed) >= 5
+    assert min(map(sum, winners)) >= 5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(13, 73, 2))
+def test_the_search_equals_brute_force_with_context_on_more_clusters(seed):
+    compare_with_brute_force(seed)
 
 
 def parts_for(target="h100:8", **flags):
@@ -181,6 +220,30 @@ def test_layout_flags_are_kept():
             (2, 2, 4)
         }
         assert (strategy.stage_layers, strategy.schedule, strategy.vocabulary.zero) == ((5, 7), "gpipe", 3)
+
+
+@pytest.mark.parametrize(("method", "found"), [("ring", {"ring"}), ("auto", {"all_to_all", "ring"})])
+def test_context_and_group_flags_are_kept(method, found):
+    flags = {"context": 2, "context_method": method, "zero_group": 4, "vocab_tensor": 4, "pipeline": 1, "domino": 1}
+    parts = parts_for("h100:2x8", **{f"parallel__{key}": value for key, value in flags.items()})
+    space = space_of(parts.config)
+    assert set(space.context_method) == found
+    plans = [plan.strategy for plan in Search(parts, space).best(70 * GIB, 5)]
+    assert plans
+    for strategy in plans:
+        check_strategy(strategy, parts.config.model)
+        assert (strategy.context, strategy.vocabulary.tensor) == (2, 4) and strategy.context_method in found
+        assert {layer.zero_group for layer in strategy.layers} == {4}
+
+
+def test_a_slow_network_keeps_zero_3_inside_a_host():
+    parts = parts_for("h100:4x8", parallel__zero=3, train__accumulation_steps=8)
+    links = [
+        dataclasses.replace(link, bytes_per_second=5e9) if link.crosses_hosts else link for link in parts.hardware.links
+    ]
+    parts = CostModel(parts.config, dataclasses.replace(parts.hardware, links=tuple(links)))
+    (plan,) = Search(parts, space_of(parts.config).only(tensor=[1], pipeline=[1])).best(70 * GIB)
+    assert {layer.zero_group for layer in plan.strategy.layers} == {8}
 
 
 def test_the_last_stage_gets_fewer_layers_when_the_head_is_heavy():

@@ -15,7 +15,9 @@ _KERNELS_BESIDE_MATMULS = 24
 
 def layer_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
     products = shard.products(shard.both_passes, shard.pieces)
-    seconds = (_KERNELS_BESIDE_MATMULS + context_overhead(shard).kernels) * hardware.matmul[shard.precision].latency_seconds
+    seconds = (_KERNELS_BESIDE_MATMULS + context_overhead(shard).kernels) * hardware.matmul[
+        shard.precision
+    ].latency_seconds
     seconds += sum(product_seconds(shard, hardware, product) for product in products)
     return (
         shard.pieces * seconds

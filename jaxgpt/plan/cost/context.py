@@ -1,5 +1,6 @@
 """What context parallelism adds to a layer's two passes: transfers, copies and memory. It follows kernels/."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,8 +32,10 @@ class Overhead:
     """Read and written in the device's own memory."""
     kept_bytes: float = 0
     working_bytes: float = 0
+    """All that attention's backward pass holds. By then the MLP's values are gone."""
 
 
+@functools.lru_cache(64)
 def context_overhead(shard: DeviceShard) -> Overhead:
     total = Overhead()
     if shard.sharers < shard.context.degree:
@@ -65,7 +68,8 @@ def _add_ring(total: Overhead, shard: DeviceShard, call: AttentionCall) -> None:
     shift, add = 2 * width, width + 8
     total.moved_bytes += moves * (queries * ((forward + 3) * shift + (forward + 1) * add) + visitors * add)
     total.kernels += moves * (forward + 1) * _KERNELS_FOR_A_HOP
-    working = queries * (4 + 3 * width) + 2 * visitors * (4 + width)
+    # The inputs, the output and a hop's gradients; three shifted copies; fp32 sums; and two sets of visitors.
+    working = width * (3 * queries + 2 * visitors) + queries * (3 * width + 4) + 2 * visitors * (width + 4)
     total.working_bytes = max(total.working_bytes, working)
 
 
@@ -80,7 +84,7 @@ def _add_all_to_all(total: Overhead, shard: DeviceShard, call: AttentionCall) ->
         total.kernels += 2 * count
     repeated = 2 * (groups - call.groups) * head
     total.kept_bytes += repeated * ("qkv" in KEPT[shard.strategy.recompute])
-    total.working_bytes = max(total.working_bytes, 2 * call.heads * head + (forward + 1) * repeated)
+    total.working_bytes = max(total.working_bytes, (5 * call.heads + 6 * groups) * head)
 
 
 def _add_whole_rows(total: Overhead, shard: DeviceShard) -> None:
@@ -90,7 +94,6 @@ def _add_whole_rows(total: Overhead, shard: DeviceShard) -> None:
     total.transfers += [Transfer("all_gather", whole, 2), Transfer("reduce_scatter", whole, 1)]
     total.moved_bytes += 8 * whole
     total.kept_bytes -= shard.residual_bytes * (shard.context.degree - 1)
-    total.working_bytes += whole
 
 
 _METHODS = {"ring": _add_ring, "all_to_all": _add_all_to_all}

@@ -21,9 +21,11 @@ def layer_working(shard: DeviceShard) -> float:
     # The widest value that leads back to the residual stream, and its gradient.
     values += 2 * max((each.batch * each.rows * each.inner for each in products if each.columns == hidden), default=0)
     stream = shard.branch_bytes * shard.context.degree // shard.sharers
-    activations = shard.width * values + (4 if shard.pieces == 1 else 6) * stream
+    activations = max(shard.width * values, context_overhead(shard).working_bytes)
+    activations += (4 if shard.pieces == 1 else 6) * stream
+    if shard.unrolled:  # it works on what it kept, and not on a copy from the stash
+        activations = max(activations - layer_kept(shard), stream)
     attention = max((cost.working_bytes for cost, _ in shard.attention_costs), default=0)
-    attention += context_overhead(shard).working_bytes
     return activations + attention + _WEIGHT_COPIES[shard.zero] * shard.width * shard.layer.matrices
 
 

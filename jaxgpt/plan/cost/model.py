@@ -151,7 +151,9 @@ class CostModel:
     def least_row_seconds(self) -> float:
         """A layer's compute for each row, where there are enough of them for fixed costs not to count."""
         many = 64
-        return min(self.seconds("layer", each) for each in self.of_each_kind(self.shard(LayerStrategy(), 1, many))) / many
+        return (
+            min(self.seconds("layer", each) for each in self.of_each_kind(self.shard(LayerStrategy(), 1, many))) / many
+        )
 
     def _period(self, shard: DeviceShard) -> Cost:
         first, *rest = costs = list(map(self.layer, self.of_each_kind(shard)))
@@ -182,9 +184,11 @@ class CostModel:
         )
 
     def work(self, shard: DeviceShard) -> Work:
-        if shard.strategy.zero:
-            shard = dataclasses.replace(shard, strategy=dataclasses.replace(shard.strategy, zero=0))
-        return self._known_work(shard)
+        """Many shards share one answer: the data degree matters only to how far apart a strided group's ranks are."""
+        strategy = dataclasses.replace(shard.strategy, zero=0) if shard.strategy.zero else shard.strategy
+        return self._known_work(
+            dataclasses.replace(shard, strategy=strategy, data=shard.data if strategy.strided else 1)
+        )
 
     def _work(self, shard: DeviceShard) -> Work:
         seconds, traffic = self.seconds("layer", shard), self.traffic

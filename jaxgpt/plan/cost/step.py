@@ -67,6 +67,12 @@ class Step:
         self.passes = self._waiting(self.table.forward_ticks, self.busy_ticks)
         self.quickest_layer = cost_model.least_row_seconds * outline.rows / self.stage_devices
 
+    @classmethod
+    def of(cls, cost_model: CostModel, strategy: Strategy) -> "Step":
+        outline = GlobalStrategy(*(getattr(strategy, name) for name in GlobalStrategy._fields))
+        layers = {*strategy.layers, strategy.vocabulary}
+        return cls(cost_model, outline, ContextGroup.around(strategy.context, strategy.context_method, layers))
+
     def shard(self, strategy: LayerStrategy) -> DeviceShard:
         return self.cost_model.shard(
             strategy, self.stage_devices, self.outline.rows, self.outline.domino, self.outline.pipeline, self.context
@@ -130,11 +136,10 @@ class Step:
 
 def estimate(cost_model: CostModel, strategy: Strategy) -> Estimate:
     """The predicted time and memory of any strategy that the trainer runs."""
-    context = ContextGroup.around(strategy.context, strategy.context_method, {*strategy.layers, strategy.vocabulary})
-    step = Step(cost_model, GlobalStrategy(*(getattr(strategy, name) for name in GlobalStrategy._fields)), context)
+    step = Step.of(cost_model, strategy)
     places = zip(strategy.slots(), itertools.cycle(cost_model.gpt.pattern))
     shards = [dataclasses.replace(step.shard(strategy.layers[slot[0]]), kind=kind) for slot, kind in places]
-    outer = cost_model.shard(strategy.vocabulary, step.stage_devices, step.outline.rows, context=context)
+    outer = cost_model.shard(strategy.vocabulary, step.stage_devices, step.outline.rows, context=step.context)
     costs = [cost_model.layer(shard) for shard in shards]
     layers, vocabulary = Cost(*np.sum(costs, axis=0)), cost_model.vocabulary(outer, strategy.pipeline)
 

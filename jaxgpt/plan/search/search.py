@@ -67,7 +67,9 @@ def _families(cost_model: CostModel, space: Space) -> Iterator["_Family"]:
             for count in (count for count in divisors(batch) if count in space.micro_batches and menus(batch // count)):
                 steps = [Step(cost_model, GlobalStrategy(batch, count, stages, *each, 1)) for each in pipelines]
                 period = len(cost_model.gpt.pattern)
-                counts = [np.array([each.passes, each.chunks, each.slots]) * -(-each.places // period) for each in steps]
+                counts = [
+                    np.array([each.passes, each.chunks, each.slots]) * -(-each.places // period) for each in steps
+                ]
                 least = np.min(counts, axis=0).tolist()
                 yield from (_Family(steps, least, menu) for menu in menus(batch // count))
 
@@ -124,7 +126,9 @@ class _Menu:
         periods = [self.cost_model.of_each_kind(self._shard(LayerStrategy(*way))) for way in ways]
         works = np.array([list(map(self.cost_model.work, period)) for period in periods]).sum(axis=1)
         # At best, all of a layer's replicas share its state and its gradients.
-        held = min(sum((each.layer.state + each.layer.gradients) / each.replicas for each in period) for period in periods)
+        held = min(
+            sum((each.layer.state + each.layer.gradients) / each.replicas for each in period) for period in periods
+        )
         return works[:, :-1].sum(axis=1).min(), held, works[:, -1].min()
 
     @functools.cached_property

@@ -20,7 +20,7 @@ from jaxgpt.plan.cost.shard import NO_CONTEXT, ContextGroup
 
 logger = logging.getLogger(__name__)
 
-_ANY = range(1, 2**20)
+ANY = range(1, 2**20)
 Pipeline = tuple[tuple[int, ...], str]
 """The layers in each chunk, and the schedule."""
 
@@ -38,13 +38,13 @@ class Space:
     """The values that each choice may take."""
 
     batches: Sequence[int]
-    micro_batches: Sequence[int] = _ANY
-    micro_batch_size: Sequence[int] = _ANY
-    data: Sequence[int] = _ANY
-    tensor: Sequence[int] = _ANY
+    micro_batches: Sequence[int] = ANY
+    micro_batch_size: Sequence[int] = ANY
+    data: Sequence[int] = ANY
+    tensor: Sequence[int] = ANY
     strided: Sequence[bool] = (False, True)
     sequence: Sequence[bool] = (False, True)
-    context: Sequence[int] = _ANY
+    context: Sequence[int] = ANY
     context_method: Sequence[str] = ("all_to_all", "ring")
     zero: Sequence[int] = (0, 1, 2, 3)
     grouped: Sequence[bool] = (False, True)
@@ -52,10 +52,10 @@ class Space:
     zero_group: int | None = None
     """The size of those. None for a host's."""
     recompute: Sequence[str] = tuple(KEPT)
-    vocab_tensor: Sequence[int] = _ANY
+    vocab_tensor: Sequence[int] = ANY
     vocab_strided: Sequence[bool] = (False, True)
     vocab_zero: Sequence[int] = (0, 1, 2, 3)
-    pipeline: Sequence[int] = _ANY
+    pipeline: Sequence[int] = ANY
     virtual_stages: Sequence[int] = (1, 2, 3, 4)
     schedule: Sequence[str] = tuple(SCHEDULES)
     domino: Sequence[int] = (1, 2)
@@ -70,7 +70,7 @@ class Space:
         narrowed = {}
         for name, values in allowed.items():
             fewer, more = sorted((getattr(self, name), values), key=len)
-            narrowed[name] = fewer if more == _ANY else [value for value in fewer if value in more]
+            narrowed[name] = fewer if more == ANY else [value for value in fewer if value in more]
         return dataclasses.replace(self, **narrowed)  # type: ignore[arg-type]
 
     def saved_in_place(self) -> "Space":
@@ -196,7 +196,9 @@ def space_of(config: Config) -> Space:
         del fixed["context_method"]
     if "zero_group" in fixed:
         if flags.get("parallel.zero") == 0:
-            raise UserError("parallel.zero_group groups what ZeRO splits. Unset it, or leave parallel.zero to the planner.")
+            raise UserError(
+                "parallel.zero_group groups what ZeRO splits. Unset it, or leave parallel.zero to the planner."
+            )
         fixed |= {"zero_group": flags["parallel.zero_group"], "grouped": (True,)}
     if "stage_layers" in fixed:
         counts = flags["parallel.stage_layers"].replace(",", " ").split()
