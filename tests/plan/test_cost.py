@@ -1,24 +1,31 @@
 """The cost model against the step that it models."""
 
+import collections
 import dataclasses
 import itertools
 import math
+from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
+import jaxgpt.extend  # noqa: F401  (so that ours outlast a patched registry)
 from jaxgpt.cluster.profile import Group, data_sheet, nominal_cpu
 from jaxgpt.cluster.targets import Target
-from jaxgpt.config import load_config
+from jaxgpt.config import SETTINGS, extensions, load_config
 from jaxgpt.errors import UserError
 from jaxgpt.explain.memory import memory_by_kind
 from jaxgpt.explain.saving import saving_bytes
+from jaxgpt.parallel.logical import held
 from jaxgpt.parallel.schedules import SLOT, timetable
 from jaxgpt.parallel.stack import Stack
 from jaxgpt.parallel.strategy import LayerStrategy
 from jaxgpt.plan.auto import compiled_peak
+from jaxgpt.plan.cost.context import context_overhead
 from jaxgpt.plan.cost.model import CostModel
+from jaxgpt.plan.cost.shard import ContextGroup
 from jaxgpt.plan.cost.step import GlobalStrategy, Step, estimate
 from jaxgpt.plan.cost.traffic import Traffic
 from jaxgpt.plan.profiles.model import Measurement
@@ -55,12 +62,15 @@ def test_ticks_and_stash_slots_are_the_timetables(schedule):
         {"model__parallel_residual": True, "model__position_embedding_type": "rope"},
         {"parallel__context": 2, "parallel__context_method": "ring", "parallel__zero": 3, "parallel__zero_group": 4},
         {"parallel__context": 4, "parallel__context_method": "all_to_all", "model__num_query_groups": 2},
+        {"parallel__context": 2, "parallel__context_method": "ring", "parallel__pipeline": 2},
     ],
 )
 def test_lasting_memory_is_what_the_trainer_allocates(settings, monkeypatch):
     config = small_config(model__hidden_size=256, train__global_batch_size=32, train__micro_batch_size=2, **settings)
     strategy, stashes, new_stash = strategy_from_config(config, 8), [], Stack.new_stash
-    monkeypatch.setattr(Stack, "new_stash", lambda *given: stashes.append(new_stash(*given)) or stashes[-1])
+    monkeypatch.setattr(
+        Stack, "new_stash", lambda *given, **how: stashes.append(new_stash(*given, **how)) or stashes[-1]
+    )
     trainer = Trainer(config, strategy)
     jax.eval_shape(trainer.objective(), trainer.storage.abstract(), trainer._placer.abstract, np.float32(1))
     real = memory_by_kind(trainer, 2**40)
@@ -69,7 +79,8 @@ def test_lasting_memory_is_what_the_trainer_allocates(settings, monkeypatch):
     parts = CostModel(config, nominal_cpu(1, 8))
     memory = estimate(parts, strategy).memory
     step = Step.of(parts, strategy)
-    assert step.slots * step.places * parts.layer(step.shard(strategy.layers[0])).kept == pytest.approx(stash, rel=1e-3)
+    buffers = step.pipeline_buffers(step.shard(strategy.layers[0]))[1]
+    assert memory["activations"] - buffers == pytest.approx(stash, rel=1e-3)
     assert memory["state"] == pytest.approx(real.weights + real.optimizer, rel=0.01)
     assert memory["gradients"] == pytest.approx(real.gradients, rel=0.01)
     assert memory["weights"] == real.compute_weights
@@ -94,7 +105,8 @@ def test_the_copy_for_a_checkpoint_is_what_the_trainer_makes(devices, settings):
 
     def note_copies(weights):
         stored = set(map(id, jax.tree.leaves(weights)))
-        arrays, shapes = jax.tree.leaves(storage.logical.join(weights)), jax.tree.leaves(storage.logical.abstract())
+        trees = storage.logical.join(weights, padded=True), storage.logical.abstract(padded=True)
+        arrays, shapes = (map(held, jax.tree.leaves(tree)) for tree in trees)
         for array, logical in zip(arrays, shapes, strict=True):
             copied.append(0 if id(array) in stored else 12 * math.prod(logical.sharding.shard_shape(logical.shape)))
 
@@ -110,6 +122,70 @@ def test_collectives_are_priced_by_bus_bandwidth_and_by_the_cards_that_a_group_h
     assert traffic.seconds("all_gather", size, Group(4, stride=4)) == pytest.approx(3 / 4 * size / 80e9, rel=0.01)
     assert traffic.seconds("send", size, Group(2, stride=8)) == pytest.approx(size / 40e9, rel=0.01)
     assert traffic.seconds("all_reduce", size, Group(1)) == 0
+
+
+def sent(jaxpr, times=1):
+    """(primitive, bytes) of each collective over the context axes in a trace, as often as it runs."""
+    for equation in jaxpr.eqns:
+        if "context" in str(equation.params.get("axis_name")) and equation.invars:
+            arrays = max((equation.invars, equation.outvars), key=lambda each: each[0].aval.size)
+            yield equation.primitive.name, times * sum(x.aval.size * x.aval.dtype.itemsize for x in arrays)
+        for value in equation.params.values():
+            if hasattr(value, "eqns"):
+                yield from sent(value, times * equation.params.get("length", 1))
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("ring", {}),
+        ("ring", {"parallel__recompute": "full", "model__sliding_window": 3}),
+        ("all_to_all", {"model__num_query_groups": 2}),
+        ("all_to_all", {"parallel__recompute": "full"}),
+        ("ring", {"model__block": "mixer"}),  # it needs whole rows
+    ],
+)
+@mock.patch.dict(SETTINGS)
+@mock.patch.dict(extensions._REGISTERED)
+def test_context_transfers_are_those_of_the_traced_step(method, settings):
+    extensions.load_extension(str(Path(__file__).parents[1] / "extend" / "own_code.py"))
+    layout = {"parallel__context": 4, "parallel__context_method": method, "train__accumulation_steps": 1}
+    config = small_config(model__num_layers=1, train__precision="bf16", **layout, **settings)
+    trainer = Trainer(config, strategy := strategy_from_config(config, 4), devices=jax.devices()[:4])
+    step = jax.make_jaxpr(trainer.objective().__call__)(trainer.storage.abstract(), trainer._placer.abstract, 1.0)
+    traced, priced = collections.Counter(), collections.Counter()
+    for name, size in sent(step.jaxpr):
+        traced[name.replace("ppermute", "send")] += size
+    shard = Step.of(CostModel(config, nominal_cpu(1, 4)), strategy).shard(strategy.layers[0])
+    for each in context_overhead(shard).transfers:
+        priced[each.collective] += each.size * each.times
+    assert priced == traced and traced
+
+
+def test_a_ring_hides_its_transfers_only_behind_long_hops():
+    def exposed_share(length):
+        flags = {"parallel__context": 16, "parallel__context_method": "ring", "model__seq_length": length}
+        serial = dataclasses.replace(H100S, overlap_slowdown=2)
+        hidden, bare = (priced(hardware=each, **flags).seconds["context traffic"] for each in (H100S, serial))
+        return hidden / bare
+
+    assert exposed_share(4096) > 0.9 and exposed_share(2**20) < 0.2
+
+
+def test_a_zero_group_trades_traffic_in_each_micro_batch_for_one_all_reduce_and_memory():
+    whole, grouped = priced(parallel__zero=3), priced(parallel__zero=3, parallel__zero_group=8)
+    assert grouped.memory["state"] == pytest.approx(2 * whole.memory["state"], rel=0.01)
+    links = [dataclasses.replace(x, bytes_per_second=1e9) if x.crosses_hosts else x for x in H100S.links]
+    slow = priced(hardware=dataclasses.replace(H100S, links=tuple(links)), parallel__zero=3, parallel__zero_group=8)
+    shard = whole.memory["gradients"] * 2  # between two hosts, an all-reduce sends each byte once
+    assert slow.step_seconds - grouped.step_seconds == pytest.approx(shard * (1 / 1e9 - 1 / 40e9), rel=0.03)
+
+
+def test_document_masks_with_context_rule_out_the_dense_mask():
+    config = load_config("gpt3_1_3b", {"data.reset_attention_mask": True})
+    parts = CostModel(config, data_sheet(Target.parse("a100:8")))
+    shards = (parts.shard(LayerStrategy(), 8, 8, context=ContextGroup(degree)) for degree in (1, 2))
+    assert [shard.attention.name for shard in shards] == ["cudnn", "blockwise"]
 
 
 def test_each_saving_of_memory_costs_time():

@@ -56,12 +56,41 @@ def random_case(seed):
         virtual_stages=[1, 2],
         domino=some([1, 2], 1),
         most_runs=draw.choice([2, 4, 4]),
-        context=degrees if seed % 2 else [1],
-        grouped=[False, True] if seed % 4 == 1 else [False],
+        context=[1],
+        grouped=[False],
     )
-    if seed % 8 == 7:
-        space = dataclasses.replace(space, zero_group=2, grouped=[True])
     return CostModel(config, hardware), space
+
+
+def context_case(seed):
+    """Few, long samples on hosts with a slow network, where context parallelism and ZeRO groups can win."""
+    draw = random.Random(seed)
+    hardware = data_sheet(target := Target.parse(draw.choice(["h100:2x2", "h100:2x4", "h100:2x3"])))
+    links = [
+        dataclasses.replace(x, bytes_per_second=x.bytes_per_second * draw.uniform(0.05, 0.3 if x.crosses_hosts else 2))
+        for x in hardware.links
+    ]
+    shape = {"num_layers": 3, "seq_length": draw.choice([3072, 24576]), "num_query_groups": draw.choice([2, 12])}
+    config = load_config("gpt2_124m", {f"model.{key}": value for key, value in shape.items()})
+    space = Space(
+        batches=[draw.choice([4, 6])],
+        micro_batches=[draw.choice([1, 2]), 4],
+        tensor=[1, 2],
+        strided=[draw.random() < 0.2],
+        sequence=[draw.random() < 0.5],
+        context=divisors(target.size),
+        zero=[draw.choice([2, 3])],
+        recompute=[draw.choice(["none", "full"])],
+        vocab_tensor=[draw.choice([1, 2])],
+        vocab_strided=[False],
+        vocab_zero=[draw.choice([0, 1, 3])],
+        pipeline=[[1], [1, 2], [2]][seed % 3],
+        virtual_stages=[1],
+        domino=[1],
+        most_runs=2,
+        **({"zero_group": 2, "grouped": [True]} if seed % 4 == 3 else {}),
+    )
+    return CostModel(config, dataclasses.replace(hardware, links=tuple(links))), space
 
 
 def with_groups(choices, space, hardware, stages, is_layer):
@@ -119,9 +148,8 @@ def every_strategy(model, hardware, space):
                         yield strategy
 
 
-def compare_with_brute_force(seed):
+def compare_with_brute_force(parts, space):
     """How many strategies there were, and how many of the winners mix strategies, split the context, and group ZeRO."""
-    parts, space = random_case(seed)
     model = parts.config.model
     everything = [estimate(parts, strategy) for strategy in every_strategy(model, parts.hardware, space)]
     search, mixed = Search(parts, space), np.zeros(3, int)
@@ -152,15 +180,15 @@ def compare_with_brute_force(seed):
 
 
 def test_the_search_equals_brute_force():
-    counts, *winners = zip(*map(compare_with_brute_force, range(12)), strict=True)
+    counts, mixed, _, _ = zip(*(compare_with_brute_force(*random_case(seed)) for seed in range(12)), strict=True)
     assert sum(counts) > 3000
-    assert min(map(sum, winners)) >= 5
+    assert sum(mixed) >= 5
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("seed", range(13, 73, 2))
-def test_the_search_equals_brute_force_with_context_on_more_clusters(seed):
-    compare_with_brute_force(seed)
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.long)])
+def test_the_search_equals_brute_force_over_context_and_zero_groups(seeds):
+    counts, _, split, grouped = np.sum([compare_with_brute_force(*context_case(seed)) for seed in seeds], axis=0)
+    assert counts > 200 and split >= 5 and grouped >= 5
 
 
 def parts_for(target="h100:8", **flags):

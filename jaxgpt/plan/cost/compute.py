@@ -55,15 +55,24 @@ def head_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
     rows = shard.vocabulary_rows
     chunk = chunk_tokens(shard.tokens, rows)
     chunks = -(-shard.tokens // chunk)
-    moved = chunks * (3 * shard.width * chunk * rows + 8 * shard.table) + 8 * shard.branch_bytes
-    hidden = shard.gpt.config.hidden_size
-    shapes = (chunk, hidden, rows), (chunk, rows, hidden), (hidden, chunk, rows)  # the logits, and two gradients
-    matmuls = chunks * sum(product_seconds(shard, hardware, Product(1, *shape, False)) for shape in shapes)
+    hidden, slices, logits = shard.gpt.config.hidden_size, shard.slices, shard.width * chunks * chunk * rows
+    shapes = [(chunks, chunk, hidden, rows), (chunks, chunk, rows, hidden)]  # the logits, and the features' gradient
+    if slices == 1:
+        shapes.append((chunks, hidden, chunk, rows))
+        moved = 3 * logits + 8 * chunks * shard.table
+    else:
+        shapes += [
+            (slices, shard.tokens, hidden, -(-rows // slices)),
+            (slices, hidden, shard.tokens, -(-rows // slices)),
+        ]
+        moved = 5 * logits + (8 + 2 * shard.width) * shard.table
+    moved += 8 * shard.branch_bytes
+    matmuls = sum(count * product_seconds(shard, hardware, Product(1, *shape, False)) for count, *shape in shapes)
     return matmuls + moved / hardware.memory_bytes_per_second
 
 
 def embedding_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
-    moved = 16 * shard.embedding.matrices + 10 * shard.branch_bytes
+    moved = 16 * shard.embedding_gradient + 10 * shard.branch_bytes
     return moved / hardware.memory_bytes_per_second + 4 * hardware.matmul[shard.precision].latency_seconds
 
 

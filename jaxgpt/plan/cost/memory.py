@@ -30,19 +30,22 @@ def layer_working(shard: DeviceShard) -> float:
 
 
 def head_working(shard: DeviceShard) -> float:
-    """A chunk's logits and their gradient, and the table's gradient in fp32."""
+    """A chunk's logits and their gradient, and the table's gradient in fp32, whole or in slices."""
     chunk = chunk_tokens(shard.tokens, shard.vocabulary_rows)
     logits, gradient = shard.width * chunk * shard.vocabulary_rows, 4 * shard.table
-    # With one chunk, the logits are gone before the table's gradient is made.
-    peak = logits + (max(logits, gradient) if chunk == shard.tokens else logits + gradient)
+    if shard.slices > 1:
+        peak = max(2 * logits, (2 * shard.width * shard.tokens * shard.vocabulary_rows + 3 * gradient) // shard.slices)
+    else:  # with one chunk, the logits are gone before the table's gradient is made
+        peak = logits + (max(logits, gradient) if chunk == shard.tokens else logits + gradient)
     gathered = shard.width * shard.table if shard.zero == 3 else 0
     return peak + gathered + 4 * shard.branch_bytes
 
 
 def head_lingering(shard: DeviceShard, stages: int) -> float:
     """XLA may put off scattering the table's gradient until the layers are done, unless a pipeline's branch ends."""
-    return 4 * shard.table if shard.zero >= 2 and stages == 1 else 0
+    return 4 * shard.table // shard.slices if shard.zero >= 2 and stages == 1 else 0
 
 
 def embedding_working(shard: DeviceShard) -> float:
-    return 4 * (shard.embedding.matrices + shard.tokens * shard.gpt.config.hidden_size)
+    gathered = shard.width * shard.embedding.matrices if shard.zero == 3 else 0
+    return gathered + 4 * (shard.embedding_gradient + shard.tokens * shard.gpt.config.hidden_size)

@@ -200,15 +200,15 @@ class CostModel:
         """The embedding and the head. Every stage holds them, so their gradients are also summed over the stages."""
         traffic, held, one_way = self.traffic, shard.vocabulary, self.traffic.sum_and_copy(shard)
         softmax = traffic.seconds("all_reduce", 12 * shard.tokens, tensor_group(shard), calls=2)
-        lookup = self.seconds("embedding", shard)
-        lookup_traffic = traffic.each_micro_batch(shard, shard.embedding.matrices, gathers=1, calls=1)
+        lookup, lookup_traffic = self.seconds("embedding", shard), traffic.lookup(shard)
+        head = self.seconds("head", shard)
         lingering = memory.head_lingering(shard, stages)
         across = traffic.seconds("all_reduce", 4 * held.masters, Group(stages, self.hardware.devices // stages))
         return Cost(
-            compute=lookup + self.seconds("head", shard),
+            compute=lookup + head,
             tensor_traffic=2 * one_way + softmax,
             context_traffic=0.0,
-            data_traffic=lookup_traffic + traffic.each_micro_batch(shard, shard.table, gathers=1, calls=1),
+            data_traffic=lookup_traffic + traffic.head(shard, head),
             run_start=0.0,
             embedding=lookup + one_way + lookup_traffic,
             reduction=traffic.each_step(shard, held, calls=1) + across,
@@ -229,7 +229,8 @@ class CostModel:
         return _WORKING[part](shard) * self._ratio("working_bytes", part, shard)
 
     def _layer_data_traffic(self, shard: DeviceShard) -> float:
-        return self.traffic.each_micro_batch(shard, shard.layer.matrices, gathers=2, calls=shard.layer.matrix_count)
+        matrices = shard.layer.matrices, shard.layer.matrix_count
+        return 2 * self.traffic.gather(shard, *matrices) + self.traffic.scatter(shard, *matrices)
 
     def _learn(self, found: Measurement) -> None:
         strategy = LayerStrategy(found.tensor, zero=3 if found.zero3_devices > 1 else 0, recompute=found.recompute)

@@ -15,6 +15,7 @@ from jaxgpt.kernels.attention import AttentionCost, AttentionKernel
 from jaxgpt.kernels.ring import hop_specs
 from jaxgpt.model.definition import ModuleDef
 from jaxgpt.model.gpt import Gpt, stack_name
+from jaxgpt.model.loss import slice_rows
 from jaxgpt.model.recompute import kept_names
 from jaxgpt.model.storage import place_module
 from jaxgpt.model.trace import AttentionCall, Product, Trace, trace_layer
@@ -174,6 +175,18 @@ class DeviceShard:
     def table(self) -> int:
         """Parameters of the token embedding, or of the head."""
         return self.vocabulary_rows * self.gpt.config.hidden_size
+
+    @property
+    def slices(self) -> int:
+        """Of the head's table, whose gradients are made in turn. With more than one, the logits are made twice."""
+        rows = self.vocabulary_rows
+        return -(-rows // slice_rows(self.tokens, rows, self.gpt.config.hidden_size)) if self.zero >= 2 else 1
+
+    @property
+    def embedding_gradient(self) -> int:
+        """The values of it that are made whole. The token table's stays a row for each token, unless that is more."""
+        is_whole = self.zero >= 2 and self.tokens > self.vocabulary_rows
+        return self.embedding.matrices - (0 if is_whole else self.table)
 
     def _trace(self, kept: tuple[str, ...] | None) -> Trace:
         layer, strategy = self.gpt.kinds[self.kind], self.strategy

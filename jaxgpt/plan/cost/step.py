@@ -7,6 +7,7 @@ of strategy between them, and working memory is a maximum. The search relies on 
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,12 +67,26 @@ class Step:
         self.busy_ticks = count * sum(outline.stage_layers) / (self.places * stages)
         self.passes = self._waiting(self.table.forward_ticks, self.busy_ticks)
         self.quickest_layer = cost_model.least_row_seconds * outline.rows / self.stage_devices
+        bare = self.strategy([], LayerStrategy())
+        self.masks_layers = bare.masks_layers
+        self.has_branches = bool(bare.branch_lengths(cost_model.hardware.capability is not None))
 
     @classmethod
     def of(cls, cost_model: CostModel, strategy: Strategy) -> "Step":
         outline = GlobalStrategy(*(getattr(strategy, name) for name in GlobalStrategy._fields))
         layers = {*strategy.layers, strategy.vocabulary}
         return cls(cost_model, outline, ContextGroup.around(strategy.context, strategy.context_method, layers))
+
+    def strategy(self, places: Sequence[LayerStrategy], vocabulary: LayerStrategy) -> Strategy:
+        """With these in the places of each chunk."""
+        return Strategy(
+            devices=self.cost_model.hardware.devices,
+            layers=tuple(layer for count in self.outline.stage_layers for layer in places[:count]) if places else (),
+            vocabulary=vocabulary,
+            context=self.context.degree,
+            context_method=self.context.method,
+            **self.outline._asdict(),
+        )
 
     def shard(self, strategy: LayerStrategy) -> DeviceShard:
         return self.cost_model.shard(
@@ -94,12 +109,18 @@ class Step:
             * self.quickest_layer
             * (2 / 3 if self.table.waiting_outputs else 1)
         )
-        longest = np.maximum(vocabulary.embedding, whole - vocabulary.embedding - spare)
+        # A ring makes all stages wait for each other in every layer, so nothing runs for free.
+        longest = whole if self.masks_layers else np.maximum(vocabulary.embedding, whole - vocabulary.embedding - spare)
         return outline.micro_batches * self._waiting(longest, whole / outline.pipeline) + vocabulary.each_step
 
     def run_seconds(self, run_start: Any) -> Any:
-        """Idle stages gather and scatter too."""
-        return (self.table.ticks if self.outline.pipeline > 1 else self.outline.micro_batches) * run_start
+        """Without a branch to skip them, idle stages gather and scatter too."""
+        is_idle_free = self.has_branches or self.outline.pipeline == 1
+        return (self.table.forward_ticks if is_idle_free else self.table.ticks) * run_start
+
+    def run_bytes(self, kept: Any) -> Any:
+        """A stage that runs layers which are not its own has a spare row in each stash."""
+        return self.masks_layers * kept
 
     @property
     def new_loop_seconds(self) -> float:
@@ -112,15 +133,15 @@ class Step:
 
     def pipeline_buffers(self, first: DeviceShard) -> tuple[float, float]:
         """Seconds and bytes of what passes between stages, which is laid out like a chunk's first layer."""
-        outline, hardware = self.outline, self.cost_model.hardware
+        outline = self.outline
         if outline.pipeline == 1:
             return 0.0, 0.0
         send = self.cost_model.traffic.seconds(
             "send", first.residual_bytes, Group(outline.pipeline, self.stage_devices)
         )
         waiting = self.table.waiting_outputs and self.table.waiting_outputs + 1
-        # The output travels during the backward pass. The gradient has nothing to hide behind.
-        return self.table.ticks * send * min(hardware.overlap_slowdown, 2), (2 + waiting) * first.residual_bytes
+        # An output and a gradient travel between ticks, behind nothing.
+        return 2 * self.table.ticks * send, (2 + waiting) * first.residual_bytes
 
     def _waiting(self, longest: Any, mean: Any) -> Any:
         """Stages wait for the slowest, but where they share a processor, it gets the time that the others leave.
@@ -149,11 +170,9 @@ def estimate(cost_model: CostModel, strategy: Strategy) -> Estimate:
     else:
         moves += [(2 * step.end_moves, outer, shards[0]), (step.passes, shards[-1], shards[0])]
     switches = [(times, *cost_model.traffic.switch(a, b)) for times, a, b in moves]
-    starts = [
-        cost.run_start
-        for place, cost in enumerate(costs)
-        if place == 0 or shards[place].strategy != shards[place - 1].strategy
-    ]
+    starts = [place for place, shard in enumerate(shards) if place == 0 or shard.strategy != shards[place - 1].strategy]
+    run_starts = step.run_seconds(sum(costs[place].run_start for place in starts))
+    spare = sum(step.run_bytes(cost.kept) for place in starts for cost in costs[place:][: len(cost_model.gpt.pattern)])
     each_step = step.chunks * layers.reduction + vocabulary.reduction
     send_seconds, send_bytes = step.pipeline_buffers(shards[0])
     seconds = {
@@ -161,7 +180,7 @@ def estimate(cost_model: CostModel, strategy: Strategy) -> Estimate:
         "embedding and head": step.vocabulary_seconds(vocabulary) - vocabulary.each_step,
         "tensor traffic": step.busy_ticks * layers.tensor_traffic,
         "context traffic": step.busy_ticks * layers.context_traffic,
-        "data traffic": step.busy_ticks * layers.data_traffic + step.run_seconds(sum(starts)) + each_step,
+        "data traffic": step.busy_ticks * layers.data_traffic + run_starts + each_step,
         "pipeline": (step.passes - step.busy_ticks) * layers.each_micro_batch + send_seconds,
         "strategy changes": sum(times * each for times, each, _ in switches)
         + (len(starts) - 1) * step.new_loop_seconds,
@@ -171,7 +190,7 @@ def estimate(cost_model: CostModel, strategy: Strategy) -> Estimate:
         "state": step.chunks * layers.state + vocabulary.state,
         "weights": step.chunks * layers.weights + vocabulary.weights,
         "gradients": step.chunks * layers.gradients + vocabulary.gradients,
-        "activations": step.slots * layers.kept + send_bytes,
+        "activations": step.slots * layers.kept + spare + send_bytes,
         "working": vocabulary.kept
         + max(vocabulary.working, *(cost.working for cost in costs), *(size for _, _, size in switches)),
     }

@@ -33,13 +33,27 @@ class Traffic(Links):
         kinds = ("reduce_scatter", "all_gather") if shard.strategy.sequence else ("all_reduce",)
         return sum(self.seconds(kind, shard.branch_bytes, tensor_group(shard)) for kind in kinds)
 
-    def each_micro_batch(self, shard: DeviceShard, parameters: int, gathers: int, calls: int) -> float:
-        """ZeRO-2 scatters each fp32 gradient, and ZeRO-3 also gathers the weights for each use."""
-        if shard.zero < 2:
-            return 0.0
-        group = zero_group(shard)
-        gather = self.seconds("all_gather", shard.width * parameters, group, calls) if shard.zero == 3 else 0.0
-        return gathers * gather + self.seconds("reduce_scatter", 4 * parameters, group, calls)
+    def gather(self, shard: DeviceShard, values: int, calls: int = 1) -> float:
+        """ZeRO-3 gathers weights for each use."""
+        return self.seconds("all_gather", shard.width * values, zero_group(shard), calls) if shard.zero == 3 else 0.0
+
+    def scatter(self, shard: DeviceShard, values: int, calls: int = 1) -> float:
+        """ZeRO-2 and 3 scatter each micro-batch's fp32 gradients."""
+        return (
+            self.seconds("reduce_scatter", 4 * values, zero_group(shard), calls) if shard.zero >= 2 and values else 0.0
+        )
+
+    def lookup(self, shard: DeviceShard) -> float:
+        """ZeRO's traffic for the embedding, for each micro-batch."""
+        seconds = self.gather(shard, shard.embedding.matrices) + self.scatter(shard, shard.embedding_gradient)
+        if shard.zero >= 2 and shard.embedding_gradient < shard.embedding.matrices:
+            seconds += self.seconds("all_to_all", shard.branch_bytes, zero_group(shard), calls=2)  # with the ids
+        return seconds
+
+    def head(self, shard: DeviceShard, compute: float) -> float:
+        """The same for the head. Its slices take half of its `compute`, and each hides the scatter of the last."""
+        scatter = self.scatter(shard, shard.table, shard.slices)
+        return self.gather(shard, shard.table) + self.exposed(scatter, compute / 2, 1 - 1 / shard.slices)
 
     def each_step(self, shard: DeviceShard, parameters: Parameters, calls: int) -> float:
         """Before the first micro-batch and after the last, with nothing to hide behind."""

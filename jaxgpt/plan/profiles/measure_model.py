@@ -172,13 +172,13 @@ class _Run:
 
     def _embedding(self, carry: Tree, inputs: Tree) -> Tree:
         (totals, _), (weights, tokens, dx) = carry, inputs
-
-        def embed(weights: Tree) -> jax.Array:
-            ids = tokens % self.config.model.vocab_size
-            return self.storage.gpt.embedding.bind(weights)(ids, self._context())
-
-        (gradients,) = jax.vjp(embed, totals)[1](dx)  # as in the step, these are summed in fp32
-        return jax.tree.map(jnp.add, totals, gradients), embed(weights)
+        bind, context = self.storage.gpt.embedding.bind, self._context()
+        ids, rows = bind(weights).look_up(tokens % self.config.model.vocab_size, context)
+        # As in the step, the gradients are fp32, and the table's is added a row for each token.
+        x, pullback = jax.vjp(lambda totals, rows: bind(totals).to_stream(rows, context), totals, rows)
+        gradients, d_rows = pullback(dx)
+        table = totals["tokens"].at[ids].add(d_rows.astype(jnp.float32))
+        return jax.tree.map(jnp.add, totals, gradients) | {"tokens": table}, x
 
     def _head(self, carry: Tree, inputs: Tree) -> Tree:
         (totals, _), (weights, tokens, x), size = carry, inputs, self.config.model.vocab_size

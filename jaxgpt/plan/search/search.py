@@ -1,5 +1,6 @@
 """Every global strategy of a space, each with a knapsack over its layers, solved by promise until none can win."""
 
+import dataclasses
 import functools
 import heapq
 import itertools
@@ -175,7 +176,7 @@ class _Problem:
         self.places = -(-step.places // self.period)  # an option lays out a whole period
         layers, vocabularies = menu.layer_costs, menu.vocabulary_costs
         self.options = Costs(step.layer_seconds(layers), step.layer_bytes(layers), layers.working)
-        self.run_seconds = step.run_seconds(layers.run_start)
+        self.run_seconds, self.run_bytes = step.run_seconds(layers.run_start), step.run_bytes(layers.kept)
         self.starts = Costs(
             step.vocabulary_seconds(vocabularies), vocabularies.held + vocabularies.kept, vocabularies.working
         )
@@ -201,22 +202,16 @@ class _Problem:
         if (choice := knapsack.solve(most_runs, below)) is None:
             return None
         places = [layers[option] for option in choice.options for _ in range(self.period)]
-        outline = self.outline if any(layer.tensor > 1 for layer in places) else self.outline._replace(domino=1)
-        return choice.seconds, Strategy(
-            devices=self.step.cost_model.hardware.devices,
-            layers=tuple(layer for count in outline.stage_layers for layer in places[:count]),
-            vocabulary=vocabularies[choice.start],
-            context=self.step.context.degree,
-            context_method=self.step.context.method,
-            **outline._asdict(),
-        )
+        strategy = self.step.strategy(places, vocabularies[choice.start])
+        is_split = any(layer.tensor > 1 for layer in places)
+        return choice.seconds, strategy if is_split else dataclasses.replace(strategy, domino=1)
 
     def _knapsack(self, budget: float) -> tuple[Knapsack, list[LayerStrategy], list[LayerStrategy]]:
         step, menu, is_flat = self.step, self.menu, self.outline.pipeline == 1
         vocabulary_layouts, layer_layouts, switches = menu.layouts
         vocabularies, layers = (
             _undominated(self.starts, vocabulary_layouts),
-            _undominated([*self.options, self.run_seconds], layer_layouts),
+            _undominated([*self.options, self.run_seconds, self.run_bytes], layer_layouts),
         )
 
         def moves(
@@ -226,12 +221,15 @@ class _Problem:
             return Costs(times * each + seconds, np.zeros_like(each) + held, working)
 
         sends, buffers = np.array([step.pipeline_buffers(menu.layers[number]) for number in layers]).T
+        spare = self.run_bytes[layers]
         knapsack = Knapsack(
             starts=self.starts.at(vocabularies),
             options=self.options.at(layers),
             run_seconds=self.run_seconds[layers],
-            enter=moves(vocabulary_layouts[vocabularies], step.end_moves * (1 if is_flat else 2), sends, buffers),
-            change=moves(layer_layouts[layers], step.passes, step.new_loop_seconds),
+            enter=moves(
+                vocabulary_layouts[vocabularies], step.end_moves * (1 if is_flat else 2), sends, buffers + spare
+            ),
+            change=moves(layer_layouts[layers], step.passes, step.new_loop_seconds, spare),
             close=moves(vocabulary_layouts[vocabularies], step.end_moves)
             if is_flat
             else moves(layer_layouts[layers], step.passes),
