@@ -49,6 +49,19 @@ LAYOUTS = [
     ("gpt3_2_7b", 4, 2, "tensor=2 pipeline=2 sequence=true zero=3 model.block=gated gated.rank=512"),
     ("llama_7b", 2, 2, "tensor=4 zero=2 recompute=selective model.block=transformer,gated gated.rank=512"),
 ]
+# Preset, hosts of 8, sequence length, and other keys, with context parallelism. Each replica has two samples.
+_ROPE, _SCANNED = "model.position_embedding_type=rope", "compiler.unroll_layers=false"
+LONG = [
+    ("llama3_8b", 2, 131072, f"context=16 context_method=ring zero=3 recompute=selective {_SCANNED}"),
+    ("llama3_8b", 4, 65536, f"context=4 tensor=4 sequence=true context_method=all_to_all zero=1 {_SCANNED}"),
+    ("llama3_8b", 2, 262144, f"context=8 zero=3 zero_group=8 recompute=full data.reset_attention_mask=true {_SCANNED}"),
+    ("llama3_8b", 2, 32768, "context=4 context_method=ring pipeline=2 zero=1 train.fp8=true"),
+    ("llama3_70b", 16, 65536, "context=4 context_method=ring zero=2 recompute=full"),
+    ("llama_7b", 3, 49152, f"context=6 zero=2 zero_group=12 recompute=selective optimizer.name=muon {_SCANNED}"),
+    ("gpt3_1_3b", 1, 65536, f"context=2 pipeline=2 context_method=all_to_all zero=1 recompute=full {_ROPE}"),
+    ("gpt2_124m", 1, 131072, f"context=8 model.sliding_window=4096 model.attention_dropout=0.1 {_ROPE}"),
+    ("modern_124m", 1, 65536, "context=2 context_method=all_to_all zero=1"),
+]
 MIXED = [LayerStrategy(zero=3)] * 20 + [LayerStrategy(4, sequence=True, zero=1, recompute="selective")] * 12
 # Preset, hosts of 8, and the budget in GiB, for `jaxgpt plan` to fill.
 BUDGETS = [("gpt2_124m", 1, 6), ("gpt3_1_3b", 1, 24), ("gpt3_2_7b", 4, 30), ("gpt3_6_7b", 2, 71)]
@@ -61,7 +74,9 @@ class Compiler:
 
     def peak(self, config: Config, target: Target, strategy: Strategy) -> int:
         predicted = estimate(CostModel(config, data_sheet(target)), strategy).peak_bytes
-        if (key := f"{config.name} {config.model.block} {target} {strategy}") not in self.peaks:
+        if (
+            key := f"{config.name} {config.model.block} {config.model.seq_length} {target} {strategy}"
+        ) not in self.peaks:
             self.peaks[key] = compiled_peak(config, target, strategy)
             self.path.write_text(json.dumps(self.peaks, indent=1))
         peak = self.peaks[key]
@@ -70,17 +85,23 @@ class Compiler:
         return peak
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    compiler = Compiler(parser.parse_args().results)
-    compile_on_host()
-    load_extension(str(Path(__file__).parents[1] / "examples" / "block.py"))
-    print("predicted compiled  error  (GiB)")
+def configured(preset: str, size: int, keys: str) -> Config:
+    flags = dict((word if "." in word else f"parallel.{word}").split("=") for word in keys.split())
+    return load_config(preset, flags | {"train.micro_batch_size": str(size)})
+
+
+def with_context(compiler: Compiler) -> None:
+    for preset, hosts, length, keys in LONG:
+        config = configured(preset, 1, f"{keys} model.seq_length={length} model.max_position_embeddings={length}")
+        parallel = config.parallel
+        replicas = 8 * hosts // (parallel.pipeline * parallel.tensor * parallel.context)
+        config = config.override({"train.global_batch_size": 2 * replicas})
+        compiler.peak(config, Target("h100", hosts, 8), strategy_from_config(config, 8 * hosts))
+
+
+def without_context(compiler: Compiler) -> None:
     for preset, hosts, size, keys in LAYOUTS:
-        flags = dict((word if "." in word else f"parallel.{word}").split("=") for word in keys.split())
-        flags["train.micro_batch_size"] = str(size)
-        config = load_config(preset, flags)
+        config = configured(preset, size, keys)
         compiler.peak(config, Target("h100", hosts, 8), strategy_from_config(config, 8 * hosts))
     config = load_config("gpt3_2_7b", {"parallel.zero": 1, "train.micro_batch_size": 2})
     compiler.peak(
@@ -91,11 +112,24 @@ def main() -> None:
         check = functools.partial(compiler.peak, config, target)
         outcome = choose_plan(CostModel(config, data_sheet(target)), space_of(config), budget * GIB, check)
         print(f"Returned {outcome.compiled_peak_bytes / GIB:.2f} GiB for a budget of {budget}.")
-    errors = sorted(map(abs, compiler.errors))
-    close = sum(error <= 0.1 for error in errors)
-    print(
-        f"{close} of {len(errors)} are within 10%. Median error {errors[len(errors) // 2]:.1%}, worst {errors[-1]:.1%}."
-    )
+
+
+SETS = {"context": with_context, "others": without_context}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--only", choices=list(SETS), help="one set of plans")
+    args = parser.parse_args()
+    compile_on_host()
+    load_extension(str(Path(__file__).parents[1] / "examples" / "block.py"))
+    print("predicted compiled  error  (GiB)")
+    for name in [args.only] if args.only else SETS:
+        SETS[name](compiler := Compiler(args.results))
+        errors = sorted(map(abs, compiler.errors))
+        close, median = sum(error <= 0.1 for error in errors), errors[len(errors) // 2]
+        print(f"{name}: {close} of {len(errors)} are within 10%. Median error {median:.1%}, worst {errors[-1]:.1%}.")
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ MODELS = {
 _TITAN = "zero=3 recompute=selective train.micro_batch_size=2"
 # It states 2.4 TB/s, a limit of 500 W, and an unknown peak between the SXM's and the NVL's. This is the lower end.
 _TITAN_CARD = dataclasses.replace(find_card("H100 NVL"), memory_bytes_per_second=2.4e12)
+_POWER_BOUND = dataclasses.replace(_TITAN_CARD, half_flops=500 / 700 * find_card("H100").half_flops)
 # NVIDIA's performance summary for NeMo 24.12. It gives the degrees. The rest is assumed: a distributed optimizer, a ring,
 # sequence parallelism beside tensor parallelism, and micro-batches of one.
 _NEMO = "train.fp8=true zero=1 context_method=ring train.micro_batch_size=1"
@@ -103,7 +104,13 @@ def main() -> None:
             rows[-1] += [f"{predicted:,.0f}", f"{predicted / run.tokens_per_second - 1:+.1%}"]
         shares = {kind: seconds / plan.step_seconds for kind, seconds in plan.seconds.items()}
         notes += ["", f"{name}: {plan.strategy}", ", ".join(f"{k} {v:.1%}" for k, v in shares.items() if v > 0.001)]
-    print("Tokens a second for each GPU.", columns(rows), "", "Where the time goes, as they ran:", *notes, sep="\n")
+    print("Tokens a second for each GPU.", columns(rows), sep="\n")
+    for run in (run for run in RUNS if run.card):
+        error = price(run._replace(card=_POWER_BOUND), as_run=True)[0] / run.tokens_per_second - 1
+        print(
+            f"If speed fell as far as the power limit, {run.source}'s {run.tokens_per_second:,} would be {error:+.1%}."
+        )
+    print("", "Where the time goes, as they ran:", *notes, sep="\n")
 
 
 if __name__ == "__main__":

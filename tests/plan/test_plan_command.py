@@ -85,7 +85,7 @@ def test_it_says_why_the_winner_won(plan, capsys):
     assert main(["plan", *base, "pipeline", "--memory-gb=2.5", "--no-compile"]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"with context by \w+: [\d.]+% slower \(.*(layers|context traffic) \+", printed)
-    assert float(re.search(r"without context parallelism: none fits.* needs ([\d.]+) GiB", printed)[1]) > 0.9 * 2.5
+    assert float(re.search(r"without recomputation: none fits.* needs ([\d.]+) GiB", printed)[1]) > 0.9 * 2.5
 
 
 def test_a_length_in_tokens_gives_days(plan):
