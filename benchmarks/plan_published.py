@@ -44,7 +44,7 @@ _TITAN = "zero=3 recompute=selective train.micro_batch_size=2"
 # It states 2.4 TB/s, a limit of 500 W, and an unknown peak between the SXM's and the NVL's. This is the lower end.
 _TITAN_CARD = dataclasses.replace(find_card("H100 NVL"), memory_bytes_per_second=2.4e12)
 _POWER_BOUND = dataclasses.replace(_TITAN_CARD, half_flops=500 / 700 * find_card("H100").half_flops)
-# NVIDIA's performance summary for NeMo 24.12. It gives the degrees. The rest is assumed: a distributed optimizer, a ring,
+# NVIDIA's performance summary for NeMo 24.12 gives the degrees. The rest is assumed: a distributed optimizer, a ring,
 # sequence parallelism beside tensor parallelism, and micro-batches of one.
 _NEMO = "train.fp8=true zero=1 context_method=ring train.micro_batch_size=1"
 _NEMO_3D = f"{_NEMO} tensor=4 sequence=true"

@@ -1,8 +1,10 @@
+import jax
+import jax.numpy as jnp
 import pytest
 
 from jaxgpt.model.gpt import Gpt
 from jaxgpt.model.recompute import KEPT
-from jaxgpt.model.trace import trace_layer
+from jaxgpt.model.trace import Trace, trace_layer
 from tests.support import small_config
 
 
@@ -13,3 +15,9 @@ def test_a_layer_has_megatrons_collectives(sequence, counts):
     trace = trace_layer(layer, "bf16", tensor=2, sequence=sequence, kept=KEPT["none"])
     found = [trace.sizes(kind, rows=3) for kind in ("all_reduce", "all_gather", "reduce_scatter")]
     assert found == [[3 * 16 * 32 * 2] * count for count in counts]
+
+
+def test_an_all_to_all_is_a_kind_of_its_own():
+    trace, x = Trace(traced_rows=7), jnp.zeros((7, 4))
+    trace.read(jax.make_jaxpr(lambda x: jax.lax.all_to_all(x, "tensor", 1, 1), axis_env=[("tensor", 4)])(x))
+    assert (trace.sizes("all_to_all", rows=3), trace.sizes("all_gather", rows=3)) == ([3 * 4 * 4], [])

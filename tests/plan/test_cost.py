@@ -19,6 +19,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.explain.memory import memory_by_kind
 from jaxgpt.explain.saving import saving_bytes
 from jaxgpt.parallel.logical import held
+from jaxgpt.parallel.mesh import abstract_mesh, layout_of
 from jaxgpt.parallel.schedules import SLOT, timetable
 from jaxgpt.parallel.stack import Stack
 from jaxgpt.parallel.strategy import LayerStrategy
@@ -27,7 +28,7 @@ from jaxgpt.plan.cost.context import context_overhead
 from jaxgpt.plan.cost.model import CostModel
 from jaxgpt.plan.cost.shard import ContextGroup
 from jaxgpt.plan.cost.step import GlobalStrategy, Step, estimate
-from jaxgpt.plan.cost.traffic import Traffic
+from jaxgpt.plan.cost.traffic import Traffic, copies_group, tensor_group, zero_group
 from jaxgpt.plan.profiles.model import Measurement
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.strategy import strategy_from_config
@@ -160,6 +161,25 @@ def test_context_transfers_are_those_of_the_traced_step(method, settings):
     for each in context_overhead(shard).transfers:
         priced[each.collective] += each.size * each.times
     assert priced == traced and traced
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"tensor": 2, "context": 2, "zero_group": 4},
+        {"tensor": 2, "strided": True, "context": 4, "zero_group": 2},
+        {"vocab_tensor": 4, "context": 2, "zero_group": 8},
+    ],
+)
+def test_groups_are_priced_where_the_mesh_puts_them(layout):
+    config = load_config("gpt3_1_3b", {f"parallel.{key}": value for key, value in ({"zero": 3} | layout).items()})
+    strategy = strategy_from_config(config, 16)
+    mesh, shard = abstract_mesh(strategy), Step.of(CostModel(config, H100S), strategy).shard(strategy.layers[0])
+    ranks, axes = np.arange(16).reshape(mesh.axis_sizes), layout_of(strategy.layers[0], mesh)
+    found = tensor_group(shard), shard.context.ranks, zero_group(shard), copies_group(shard)
+    for group, own in zip(found, (axes.tensor, axes.context, axes.of_weights.data, axes.copies), strict=True):
+        members = ranks[tuple(slice(None) if name in own else 0 for name in mesh.axis_names)]
+        assert np.ravel(members).tolist() == list(range(0, group.devices * group.stride, group.stride))
 
 
 def test_a_ring_hides_its_transfers_only_behind_long_hops():

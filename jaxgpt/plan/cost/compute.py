@@ -4,7 +4,7 @@ from jaxgpt.cluster.profile import HardwareProfile
 from jaxgpt.kernels.attention import AttentionCost
 from jaxgpt.model.loss import chunk_tokens
 from jaxgpt.model.trace import Product
-from jaxgpt.plan.cost.context import BACKWARD_PRODUCTS, FORWARD_PRODUCTS, forward_passes, context_overhead
+from jaxgpt.plan.cost.context import BACKWARD_PRODUCTS, FORWARD_PRODUCTS, context_overhead, forward_passes
 from jaxgpt.plan.cost.memory import layer_kept
 from jaxgpt.plan.cost.shard import DeviceShard
 
@@ -67,7 +67,7 @@ def head_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
         ]
         moved = 5 * logits + (8 + 2 * shard.width) * shard.table
     moved += 8 * shard.branch_bytes
-    matmuls = sum(count * product_seconds(shard, hardware, Product(1, *shape, False)) for count, *shape in shapes)
+    matmuls = sum(count * product_seconds(shard, hardware, Product(1, m, k, n, False)) for count, m, k, n in shapes)
     return matmuls + moved / hardware.memory_bytes_per_second
 
 

@@ -68,7 +68,7 @@ def _add_ring(total: Overhead, shard: DeviceShard, call: AttentionCall) -> None:
     shift, add = 2 * width, width + 8
     total.moved_bytes += moves * (queries * ((forward + 3) * shift + (forward + 1) * add) + visitors * add)
     total.kernels += moves * (forward + 1) * _KERNELS_FOR_A_HOP
-    # The inputs, the output and a hop's gradients; three shifted copies; fp32 sums; and visitors here, in transit and copied.
+    # Inputs, output and a hop's gradients; three shifted copies and dq's sum; visitors here, in transit and copied.
     working = width * (3 * queries + 2 * visitors) + queries * (3 * width + 4) + 3 * visitors * (width + 4)
     total.working_bytes = max(total.working_bytes, working)
 

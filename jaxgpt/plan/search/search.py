@@ -36,7 +36,7 @@ class Search:
         return least
 
     def best(self, budget: float, count: int = 1) -> list[Estimate]:
-        """By samples a second: the best for each batch, micro-batch count, pipeline and context degree, up to `count`."""
+        """The `count` best by samples a second: one for each batch, micro-batch count, pipeline and context degree."""
         order, to_beat = itertools.count(), math.inf
         queue: list[tuple[float, int, _Family | _Problem]] = [
             (family.floor(budget), next(order), family) for family in self._families
@@ -60,18 +60,15 @@ class Search:
 
 
 def _families(cost_model: CostModel, space: Space) -> Iterator["_Family"]:
-    model, hardware = cost_model.config.model, cost_model.hardware
+    model, hardware, period = cost_model.config.model, cost_model.hardware, len(cost_model.gpt.pattern)
     for stages, pipelines in space.pipelines(model, hardware.devices):
         choices = list(space.choices(model, hardware.devices // stages, hardware.devices_per_host))
         menus = functools.cache(functools.partial(_menus, cost_model, space, choices, stages))
         for batch in space.batches:
             for count in (count for count in divisors(batch) if count in space.micro_batches and menus(batch // count)):
                 steps = [Step(cost_model, GlobalStrategy(batch, count, stages, *each, 1)) for each in pipelines]
-                period = len(cost_model.gpt.pattern)
-                counts = [
-                    np.array([each.passes, each.chunks, each.slots]) * -(-each.places // period) for each in steps
-                ]
-                least = np.min(counts, axis=0).tolist()
+                periods = np.array([[-(-step.places // period)] for step in steps])
+                least = (periods * [(step.passes, step.chunks, step.slots) for step in steps]).min(axis=0).tolist()
                 yield from (_Family(steps, least, menu) for menu in menus(batch // count))
 
 
@@ -92,6 +89,7 @@ class _Family:
     """The problems that differ only in their pipeline's division and schedule. Its floors need no menu priced."""
 
     def __init__(self, steps: list[Step], least: list[float], menu: "_Menu") -> None:
+        """`least` is how often, at the least, a step pays each of the menu's three floors."""
         self._steps, self._menu, (self._passes, self._held, self._kept) = steps, menu, least
         self.kind = (*steps[0].outline[:3], menu.context.degree)
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 ANY = range(1, 2**20)
 Pipeline = tuple[tuple[int, ...], str]
 """The layers in each chunk, and the schedule."""
+_Groups = Callable[[int, int, int], list[int | None]]
 
 
 class Choices(NamedTuple):
@@ -122,16 +123,18 @@ class Space:
         outer: Sequence[int],
     ) -> Choices:
         def combine(
-            tensor: int, strided: Sequence[bool], zero: Sequence[int], recompute: Sequence[str], groups: Any
+            tensor: int, strided: Sequence[bool], zero: Sequence[int], recompute: Sequence[str], groups: _Groups
         ) -> Iterator[LayerStrategy]:
             replicas = devices // tensor
             # With one replica, strides and ZeRO stages all run alike.
             apart = slice(1 if replicas == 1 and not self.zero_group else None)
             sequence = [on for on in self.sequence if not on or model.seq_length % (tensor * context.degree) == 0]
-            for is_strided, *choice in itertools.product(strided[apart], sequence, zero[apart], recompute):
+            for is_strided, is_split, stage, again in itertools.product(
+                strided[apart], sequence, zero[apart], recompute
+            ):
                 in_host = math.gcd(replicas, per_host if is_strided else per_host // math.gcd(per_host, tensor))
-                for group in groups(replicas, in_host, choice[1]):
-                    yield LayerStrategy(tensor, is_strided, *choice, group)
+                for group in groups(replicas, in_host, stage):
+                    yield LayerStrategy(tensor, is_strided, is_split, stage, again, group)
 
         layers = (
             layer
