@@ -1,9 +1,10 @@
 """Seconds of one device's own work, forward and backward: matmuls at their rate, and the rest at memory's."""
 
 from jaxgpt.cluster.profile import HardwareProfile
+from jaxgpt.kernels.attention import AttentionCost
 from jaxgpt.model.loss import chunk_tokens
-from jaxgpt.model.recompute import KEPT
 from jaxgpt.model.trace import Product
+from jaxgpt.plan.cost.context import BACKWARD_PRODUCTS, FORWARD_PRODUCTS, context_overhead, forward_passes
 from jaxgpt.plan.cost.memory import layer_kept
 from jaxgpt.plan.cost.shard import DeviceShard
 
@@ -13,8 +14,10 @@ _KERNELS_BESIDE_MATMULS = 24
 
 
 def layer_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
-    products = shard.both_passes.products(shard.rows // shard.pieces)
-    seconds = _KERNELS_BESIDE_MATMULS * hardware.matmul[shard.precision].latency_seconds
+    products = shard.products(shard.both_passes, shard.pieces)
+    seconds = (_KERNELS_BESIDE_MATMULS + context_overhead(shard).kernels) * hardware.matmul[
+        shard.precision
+    ].latency_seconds
     seconds += sum(product_seconds(shard, hardware, product) for product in products)
     return (
         shard.pieces * seconds
@@ -25,9 +28,9 @@ def layer_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
 
 def _layer_bytes(shard: DeviceShard) -> float:
     """The passes beside the matmuls."""
-    moved = sum(shard.forward.sizes("passes", shard.rows))
+    moved = sum(shard.sizes(shard.forward, "passes")) + context_overhead(shard).moved_bytes
     if shard.fp8:  # each operand is read for its scale, and then written in fp8 for each of its two uses
-        for batch, rows, inner, columns, is_linear in shard.forward.products(shard.rows):
+        for batch, rows, inner, columns, is_linear in shard.products(shard.forward):
             moved += (
                 is_linear
                 * batch
@@ -38,29 +41,38 @@ def _layer_bytes(shard: DeviceShard) -> float:
 
 
 def _attention_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
-    rate, products = (
-        hardware.matmul[shard.precision].flops_per_second,
-        7 if "attention" in KEPT[shard.strategy.recompute] else 9,
-    )
-    return products * sum(
-        cost.product_flops / (cost.matmul_share * rate) + cost.product_bytes / hardware.memory_bytes_per_second
-        for cost in shard.attention_costs
-    )
+    products = FORWARD_PRODUCTS * forward_passes(shard) + BACKWARD_PRODUCTS
+    return products * sum(count * kernel_seconds(shard, hardware, cost) for cost, count in shard.attention_costs)
+
+
+def kernel_seconds(shard: DeviceShard, hardware: HardwareProfile, cost: AttentionCost) -> float:
+    """Of one of an attention call's products."""
+    rate = cost.matmul_share * hardware.matmul[shard.precision].flops_per_second
+    return cost.product_flops / rate + cost.product_bytes / hardware.memory_bytes_per_second
 
 
 def head_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
     rows = shard.vocabulary_rows
     chunk = chunk_tokens(shard.tokens, rows)
     chunks = -(-shard.tokens // chunk)
-    moved = chunks * (3 * shard.width * chunk * rows + 8 * shard.table) + 8 * shard.branch_bytes
-    hidden = shard.gpt.config.hidden_size
-    shapes = (chunk, hidden, rows), (chunk, rows, hidden), (hidden, chunk, rows)  # the logits, and two gradients
-    matmuls = chunks * sum(product_seconds(shard, hardware, Product(1, *shape, False)) for shape in shapes)
+    hidden, slices, logits = shard.gpt.config.hidden_size, shard.slices, shard.width * chunks * chunk * rows
+    shapes = [(chunks, chunk, hidden, rows), (chunks, chunk, rows, hidden)]  # the logits, and the features' gradient
+    if slices == 1:
+        shapes.append((chunks, hidden, chunk, rows))
+        moved = 3 * logits + 8 * chunks * shard.table
+    else:
+        shapes += [
+            (slices, shard.tokens, hidden, -(-rows // slices)),
+            (slices, hidden, shard.tokens, -(-rows // slices)),
+        ]
+        moved = 5 * logits + (8 + 2 * shard.width) * shard.table
+    moved += 8 * shard.branch_bytes
+    matmuls = sum(count * product_seconds(shard, hardware, Product(1, m, k, n, False)) for count, m, k, n in shapes)
     return matmuls + moved / hardware.memory_bytes_per_second
 
 
 def embedding_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
-    moved = 16 * shard.embedding.matrices + 10 * shard.branch_bytes
+    moved = 16 * shard.embedding_gradient + 10 * shard.branch_bytes
     return moved / hardware.memory_bytes_per_second + 4 * hardware.matmul[shard.precision].latency_seconds
 
 

@@ -1,6 +1,7 @@
 """Bytes of activations on one device. What is kept is traced; working memory is XLA's choice, and is fitted."""
 
 from jaxgpt.model.loss import chunk_tokens
+from jaxgpt.plan.cost.context import context_overhead
 from jaxgpt.plan.cost.shard import DeviceShard
 
 # Of a layer's matrices, by ZeRO stage: its slice of the stack, its gradient, and those of its neighbour in transit.
@@ -9,35 +10,42 @@ _WEIGHT_COPIES = (1.2, 1.2, 3.0, 3.5)
 
 def layer_kept(shard: DeviceShard) -> float:
     """What a layer stashes for its backward pass."""
-    return sum(shard.both_passes.sizes("kept", shard.rows))
+    return sum(shard.sizes(shard.both_passes, "kept")) + context_overhead(shard).kept_bytes
 
 
 def layer_working(shard: DeviceShard) -> float:
     """The peak of a layer's backward pass. The counts were read from buffers that XLA assigned for H100s."""
-    products, hidden = shard.forward.products(shard.rows), shard.gpt.config.hidden_size
+    products, hidden = shard.products(shard.forward), shard.gpt.config.hidden_size
     # Every matmul's result. A batched one is taken for scores, whose softmax is in fp32 and has a gradient.
     values = sum(each.batch * each.rows * each.columns * (1 if each.batch == 1 else 4) for each in products)
     # The widest value that leads back to the residual stream, and its gradient.
     values += 2 * max((each.batch * each.rows * each.inner for each in products if each.columns == hidden), default=0)
-    activations = shard.width * values + (4 if shard.pieces == 1 else 6) * shard.branch_bytes
-    attention = max((cost.working_bytes for cost in shard.attention_costs), default=0)
+    stream = shard.branch_bytes * shard.context.degree // shard.sharers
+    activations = max(shard.width * values, context_overhead(shard).working_bytes)
+    activations += (4 if shard.pieces == 1 else 6) * stream
+    if shard.unrolled:  # it works on what it kept, and not on a copy from the stash
+        activations = max(activations - layer_kept(shard), stream)
+    attention = max((cost.working_bytes for cost, _ in shard.attention_costs), default=0)
     return activations + attention + _WEIGHT_COPIES[shard.zero] * shard.width * shard.layer.matrices
 
 
 def head_working(shard: DeviceShard) -> float:
-    """A chunk's logits and their gradient, and the table's gradient in fp32."""
+    """A chunk's logits and their gradient, and the table's gradient in fp32, whole or in slices."""
     chunk = chunk_tokens(shard.tokens, shard.vocabulary_rows)
     logits, gradient = shard.width * chunk * shard.vocabulary_rows, 4 * shard.table
-    # With one chunk, the logits are gone before the table's gradient is made.
-    peak = logits + (max(logits, gradient) if chunk == shard.tokens else logits + gradient)
+    if shard.slices > 1:
+        peak = max(2 * logits, (2 * shard.width * shard.tokens * shard.vocabulary_rows + 3 * gradient) // shard.slices)
+    else:  # with one chunk, the logits are gone before the table's gradient is made
+        peak = logits + (max(logits, gradient) if chunk == shard.tokens else logits + gradient)
     gathered = shard.width * shard.table if shard.zero == 3 else 0
     return peak + gathered + 4 * shard.branch_bytes
 
 
 def head_lingering(shard: DeviceShard, stages: int) -> float:
     """XLA may put off scattering the table's gradient until the layers are done, unless a pipeline's branch ends."""
-    return 4 * shard.table if shard.zero >= 2 and stages == 1 else 0
+    return 4 * shard.table // shard.slices if shard.zero >= 2 and stages == 1 else 0
 
 
 def embedding_working(shard: DeviceShard) -> float:
-    return 4 * (shard.embedding.matrices + shard.tokens * shard.gpt.config.hidden_size)
+    gathered = shard.width * shard.embedding.matrices if shard.zero == 3 else 0
+    return gathered + 4 * (shard.embedding_gradient + shard.tokens * shard.gpt.config.hidden_size)
