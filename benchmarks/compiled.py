@@ -14,7 +14,7 @@ from jaxgpt.explain import roofline
 from jaxgpt.explain.inspection import Inspection, inspect_step
 from jaxgpt.model.counts import parameter_count
 from jaxgpt.parallel.schedules import timetable
-from jaxgpt.train.strategy import strategy_from_config
+from jaxgpt.plan.auto import stated_strategy
 
 GIB = 2**30
 
@@ -22,7 +22,7 @@ GIB = 2**30
 def inspect(preset: str, cluster: str, **settings: object) -> Inspection:
     config = load_config(preset, {key.replace("__", "."): value for key, value in settings.items()})
     target = Target.parse(cluster)
-    return inspect_step(config, strategy_from_config(config, target.size), target)
+    return inspect_step(config, stated_strategy(config, target), target)
 
 
 DROPOUT = {"model__attention_dropout": 0.1, "model__hidden_dropout": 0.1}

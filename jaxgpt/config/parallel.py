@@ -42,7 +42,9 @@ class ParallelConfig:
     pipeline: int = setting(1, "Pipeline stages.", least=1, most=MOST_LAYERS)
     schedule: str = setting("1f1b", "The pipeline's schedule.", choices=("gpipe", "1f1b"))
     virtual_stages: int = setting(1, "Interleaved chunks of layers on each stage.", least=1, most=MOST_LAYERS)
-    stage_layers: str | None = setting(None, 'Layers in each chunk, in model order, such as "3,2". Unset: even.')
+    stage_layers: str | None = setting(
+        None, 'Layers in each chunk, in model order, such as "3,2". Unset: even, or fewer beside the head if faster.'
+    )
     domino: int = setting(
         1, "Pieces of a micro-batch that hide each other's tensor collectives. 1 is off.", least=1, most=1024
     )

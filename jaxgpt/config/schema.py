@@ -139,6 +139,11 @@ _CONDITIONAL: tuple[tuple[str, str, typing.Callable[["Config"], bool]], ...] = (
         lambda c: c.parallel.tensor > 1 or c.parallel.strategy is not None,
     ),
     ("parallel.schedule", "a pipeline", lambda c: c.parallel.pipeline > 1 or c.parallel.strategy is not None),
+    (
+        "parallel.context_method",
+        "parallel.context above 1",
+        lambda c: c.parallel.context > 1 or c.parallel.strategy is not None,
+    ),
     ("parallel.recompute_layers", "parallel.recompute", lambda c: c.parallel.recompute != "none"),
     ("log.step_profile_forward log.step_profile_file", "log.step_profile", lambda c: c.log.step_profile != "off"),
     (

@@ -19,10 +19,10 @@ def choose_strategy(config: Config, target: Target | None = None) -> tuple[Confi
     """For the target, or for the devices at hand."""
     import jax
 
-    if config.parallel.strategy == "auto":
-        from jaxgpt.plan.auto import auto_strategy
+    from jaxgpt.plan.auto import auto_strategy, stated_strategy
 
-        return config, auto_strategy(config, target)
+    if config.parallel.strategy in (None, "auto"):
+        return config, (auto_strategy if config.parallel.strategy else stated_strategy)(config, target)
     return load_strategy(config, target.size if target else jax.device_count())
 
 

@@ -24,8 +24,8 @@ from jaxgpt.parallel.strategy import (
 _DEFAULT_ACTIVATION_BYTES = 8 * 2**30
 
 
-def strategy_from_config(config: Config, devices: int) -> Strategy:
-    """The checked strategy that the `parallel` keys describe."""
+def strategy_from_config(config: Config, devices: int, balances: bool = True) -> Strategy:
+    """The checked strategy that the `parallel` keys describe. Unless it `balances` them, unstated stages are even."""
     parallel, model = config.parallel, config.model
     chunks = parallel.pipeline * parallel.virtual_stages
     stage_layers = even_stage_layers(model.num_layers, chunks, len(Gpt(model).pattern))
@@ -70,7 +70,7 @@ def strategy_from_config(config: Config, devices: int) -> Strategy:
     strategy = dataclasses.replace(strategy, micro_batches=_micro_batches(config, strategy))
     _check_batch(strategy)
     # Where the last stage runs as many layers as any other, it gains nothing by owning fewer.
-    if parallel.stage_layers is None and strategy.pipeline > 1 and not strategy.masks_layers:
+    if balances and parallel.stage_layers is None and strategy.pipeline > 1 and not strategy.masks_layers:
         head, period = _head_in_layers(strategy, model), len(Gpt(model).pattern)
         stage_layers = balanced_stage_layers(model.num_layers, strategy.timetable, head, period)
         strategy = dataclasses.replace(strategy, layers=layers_of(stage_layers), stage_layers=stage_layers)

@@ -559,9 +559,10 @@ def test_a_step_under_load_is_found_and_needed_only_until_the_run_has_its_own(tm
 
 
 @pytest.mark.parametrize(
-    ("line", "counts"), [("", (4, 4)), ("--num-layers 7 --account-for-loss-in-pipeline-split", (4, 3))]
+    ("line", "counts"),
+    [("--decoder-last-pipeline-num-layers 4", (4, 4)), ("--num-layers 7 --account-for-loss-in-pipeline-split", (4, 3))],
 )
-def test_stages_are_megatrons_however_large_the_head(line, counts):
+def test_stated_stages_are_kept_however_large_the_head(line, counts):
     config = job_of(f"{PP} --global-batch-size 64 --micro-batch-size 1 --config.model.vocab_size=50257 {line}").config
     assert load_strategy(config, 8)[1].stage_layers == counts
     assert load_strategy(config.override({"parallel.stage_layers": None}), 8)[1].stage_layers != counts

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
 from jaxgpt.parallel.schedules import CHUNK, timetable
 from jaxgpt.parallel.strategy import balanced_stage_layers, even_stage_layers
+from jaxgpt.run.strategy import choose_strategy
 from jaxgpt.train.objective import Objective
 from jaxgpt.train.strategy import strategy_from_config
 from tests.layouts import (
@@ -123,6 +125,15 @@ def test_the_default_division_is_near_the_quickest_of_all(schedule):
         # It gives up 3% to stay even, and overrates the bubble. Interleaved, a long chunk may hide beside the head.
         assert chunks > 1 or times[chosen] <= 1.05 * min(times.values()), (table, layers, head)
         assert times[chosen] <= times[even_stage_layers(layers, stages * chunks)], (table, layers, head)
+
+
+@pytest.mark.parametrize(("schedule", "is_even"), [("1f1b", False), ("gpipe", True)])
+def test_stages_stay_even_where_balanced_ones_would_not_fit(schedule, is_even):
+    """Compiled for H100s, GPipe needs 69 GiB with even stages here, and 80 with balanced ones."""
+    flags = {"parallel.pipeline": 4, "parallel.schedule": schedule, "train.micro_batch_size": 2}
+    config = load_config("gpt3_1_3b", flags | {"train.global_batch_size": 256})
+    assert strategy_from_config(config, 8).stage_layers != (6, 6, 6, 6)
+    assert (choose_strategy(config, Target.parse("h100:8"))[1].stage_layers == (6, 6, 6, 6)) == is_even
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ _OF_ALL_SYSTEMS = {
         --gtp-expert-remat-nccl-ub --gtp-remat-reduce-scatter-with-fp32-accumulation
         --no-use-layer-wise-param-layout""",
     "selective recomputation always covers the MLP's first matmul": "--recompute-modules=X...",
-    "stages are even unless `parallel.stage_layers` divides them": """--pp-partition-method=X
+    "stages are balanced by FLOPs unless `parallel.stage_layers` divides them": """--pp-partition-method=X
         --standalone-embedding-stage""",
     "the order of a pipeline's work is that of `parallel.schedule`": """--enable-zbh1-pipeline
         --enable-zbh1-exact-semantics --delay-wgrad-compute --defer-embedding-wgrad-compute --wgrad-deferral-limit=X

@@ -4,9 +4,7 @@ import re
 
 from jaxgpt.compat.megatron.draft import Draft
 from jaxgpt.compat.megatron.table import FSDP_STAGES
-from jaxgpt.config import Config
 from jaxgpt.errors import UserError, divisors, nearest
-from jaxgpt.parallel.strategy import even_stage_layers
 
 _COUNTED_ENDS = ("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split")
 
@@ -27,16 +25,6 @@ def stages(draft: Draft) -> None:
             raise UserError(f"With {' and '.join(ends)}, {each * chunks + spare} layers don't divide into {chunks}.")
         first, last = (each - (name in ends) for name in _COUNTED_ENDS)
         _divide(draft, [first, *[each] * (chunks - 2), last], " and ".join(ends))
-
-
-def with_even_stages(config: Config) -> Config:
-    """Megatron's division where the flags give none. Left unset, ours would make room for the head."""
-    parallel, model = config.parallel, config.model
-    if parallel.pipeline == 1 or parallel.stage_layers or parallel.strategy or config.checkpoint.init_from:
-        return config
-    period = len(model.pattern) if len(set(model.pattern)) > 1 else 1
-    counts = even_stage_layers(model.num_layers, parallel.pipeline * parallel.virtual_stages, period)
-    return config.override({"parallel.stage_layers": ",".join(map(str, counts))}) if min(counts) > 0 else config
 
 
 def _written_layout(draft: Draft, layout: str) -> None:

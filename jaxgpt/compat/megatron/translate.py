@@ -72,7 +72,7 @@ def translate(given: Mapping[Flag, Any], devices: int | None) -> Job:
         require([name for name in missing if name in map(_flag_for, SIZE_KEYS)])  # rather than blame our default
         raise
     return Job(
-        config=layout_rules.with_even_stages(config),
+        config=config,
         workdir=draft.workdir,
         check_loss=check_loss,
         local_rank=None if local_rank == -1 else local_rank,
