@@ -82,7 +82,7 @@ def _idle_seconds(kernels: list[Kernel], strategy: Strategy) -> float:
     A short last chunk leaves the head room. Stages that run every layer and discard some are idle only for the head.
     """
     layers = sum(kernel.step_seconds for kernel in kernels if kernel.place.is_in_layer(kernel.scope))
-    head = sum(kernel.step_seconds for kernel in kernels if "head" in scope_names(kernel.scope))
+    head = sum(kernel.step_seconds for kernel in kernels if "head" in kernel.place.names(kernel.scope))
     counts, table, stages = strategy.stage_layers, strategy.timetable, strategy.pipeline
     if strategy.masks_layers:
         return head * (stages - 1)

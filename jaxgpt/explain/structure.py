@@ -61,9 +61,12 @@ class Place:
     runs: float | None = 1.0
     """Times that a device runs it in a step with a full batch, averaged over a pipeline's stages. None if unknown."""
 
+    def names(self, scope: str) -> list[str]:
+        """All that enclose what has this scope here. Inside a loop, XLA may drop the scopes around it."""
+        return [*(loop.name for loop in self.loops), *scope_names(scope)]
+
     def is_in_layer(self, scope: str) -> bool:
-        """Whether what has this scope here is a layer's work, in a loop over layers or not."""
-        return any(loop.over_layers for loop in self.loops) or any(map(is_layer_scope, scope_names(scope)))
+        return any(map(is_layer_scope, self.names(scope)))
 
 
 class StepStructure:
@@ -128,7 +131,7 @@ class StepStructure:
         spanned = {
             axis for axis, along in zip(self._mesh.axis_names, coordinates, strict=True) if np.ptp(along, axis=1).any()
         }
-        names = [*(loop.name for loop in place.loops), *scope_names(scope)]
+        names = place.names(scope)
         layout = self._owner(names, spanned - {STAGE})
         axes = {"stage": (STAGE,), "data": layout.data, "context": layout.context, "tensor": layout.tensor}
         found = tuple(name for name, own in axes.items() if spanned.intersection(own))

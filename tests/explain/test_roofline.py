@@ -6,8 +6,11 @@ from jaxgpt.cluster.profile import data_sheet
 from jaxgpt.cluster.targets import Target
 from jaxgpt.explain.hlo import parse_module
 from jaxgpt.explain.program import read_program
-from jaxgpt.explain.step_time import model_step_time
+from jaxgpt.explain.roofline import MATMULS, Kernel
+from jaxgpt.explain.step_time import _idle_seconds, model_step_time
+from jaxgpt.explain.structure import Place, WhileLoop
 from jaxgpt.kernels.attention import KERNELS, CallWork, Cudnn
+from jaxgpt.parallel.strategy import LayerStrategy, Strategy
 from jaxgpt.train.step import Trainer
 from jaxgpt.train.strategy import strategy_from_config
 from tests.explain.test_program import CUBLAS, listing
@@ -116,3 +119,9 @@ def test_a_collective_counts_as_far_as_no_matmul_hides_it():
     )
     assert bare == pytest.approx(2 * 7 / 8 * 2 * N * N / 360e9 + 30e-6)
     assert hidden == pytest.approx(0.15 * bare)
+
+
+def test_stages_wait_for_a_head_that_only_its_loop_names():
+    strategy = Strategy(4, (LayerStrategy(),) * 4, LayerStrategy(), 8, 8, (1,) * 4, pipeline=4)
+    kernel = Kernel("fusion", MATMULS, "logits", Place((WhileLoop("head", 2),)), 0, 1.0, None)
+    assert _idle_seconds([kernel], strategy) == 3
