@@ -96,7 +96,9 @@ class Knapsack:
         start, option = np.ix_(*map(range, self.enter.seconds.shape))
         self._floors_with = self._floor_with(self.starts.at(start), option, self.places).min(axis=0)
         numbers = np.arange(len(self.starts.seconds))
-        self._explore(_Partial(self.starts, np.full(len(numbers), self.places), numbers[:, None]), most_runs)
+        # A choice of fewer runs is found quickly, and rules out most of those with more.
+        for runs in sorted({1, min(2, most_runs), most_runs}):
+            self._explore(_Partial(self.starts, np.full(len(numbers), self.places), numbers[:, None]), runs)
         return self._best
 
     def _explore(self, partial: _Partial, runs: int) -> None:
