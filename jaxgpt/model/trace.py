@@ -22,7 +22,12 @@ from jaxgpt.parallel.split_gradient import SplitGradient
 
 # One trace serves every micro-batch size: it has a prime number of rows, so a size that this divides grows with them.
 _PRIMES = (1009, 1013, 1019, 1021)
-COLLECTIVE_KINDS = {"psum": "all_reduce"} | {name: name for name in ("all_gather", "all_to_all", "reduce_scatter")}
+COLLECTIVE_KINDS = {
+    "psum": "all_reduce",
+    "all_gather": "all_gather",
+    "all_to_all": "all_to_all",
+    "reduce_scatter": "reduce_scatter",
+}
 """From a primitive's name to the one that prices it."""
 
 
