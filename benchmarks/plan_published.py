@@ -3,18 +3,17 @@
     python benchmarks/plan_published.py
 
 It needs no GPU and compiles nothing. Each run is priced twice, with the rates that `jaxgpt plan --target h100:...` has:
-as our step would run that layout on H100 SXMs, and as they ran it, on their card and with no loop over layers.
+as our default step would run that layout on H100 SXMs, and as they ran it, on their card and with layers unrolled.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxgpt.cluster.hardware import Card, find_card
 from jaxgpt.cluster.profile import HardwareProfile, data_sheet
 from jaxgpt.cluster.targets import Target
 from jaxgpt.config import load_config
 from jaxgpt.plan.cost.model import CostModel
-from jaxgpt.plan.cost.shard import DeviceShard
 from jaxgpt.plan.cost.step import Estimate, estimate
 from jaxgpt.train.strategy import strategy_from_config
 from jaxgpt.util.text import columns
@@ -60,13 +59,6 @@ RUNS = [
 ]
 
 
-class WithoutLayerLoop(CostModel):
-    """PyTorch runs each layer apart, so it slices no weights from a stack and copies nothing into a stash."""
-
-    def _shard(self, *given: Any, **named: Any) -> DeviceShard:
-        return dataclasses.replace(super()._shard(*given, **named), unrolled=True)
-
-
 def on_card(hardware: HardwareProfile, usual: Card, card: Card) -> HardwareProfile:
     """With the same shares of another card's peaks."""
     compute, memory = card.half_flops / usual.half_flops, card.memory_bytes_per_second / usual.memory_bytes_per_second
@@ -83,19 +75,21 @@ def price(run: Run, as_run: bool) -> tuple[float, Estimate]:
     """Tokens a second for each GPU, and the estimate that gives them."""
     preset, shape = MODELS[run.model]
     flags = dict((word if "." in word else f"parallel.{word}").split("=") for word in run.keys.split())
+    if as_run and "parallel.pipeline" in flags:  # PyTorch has no loop over layers. With a ring, we can't drop ours
+        flags |= {"compiler.unroll_layers": "true", "parallel.context_method": "all_to_all"}
     config = load_config(preset, shape | flags | {"train.global_batch_size": run.batch})
     chunks = config.parallel.pipeline * config.parallel.virtual_stages
     config = config.override({"parallel.stage_layers": ",".join([str(config.model.num_layers // chunks)] * chunks)})
     hardware = data_sheet(target := Target("h100", run.gpus // 8, 8))
     if as_run and run.card:
         hardware = on_card(hardware, target.gpu.card, run.card)
-    cost_model = (WithoutLayerLoop if as_run else CostModel)(config, hardware)
+    cost_model = CostModel(config, hardware)
     plan = estimate(cost_model, strategy_from_config(config, run.gpus))
     return run.batch * config.model.seq_length / plan.step_seconds / run.gpus, plan
 
 
 def main() -> None:
-    rows, notes = [["run", "GPUs", "published", "our step", "error", "as they ran", "error"]], []
+    rows, notes = [["run", "GPUs", "published", "by default", "error", "as they ran", "error"]], []
     for run in RUNS:
         name = f"{run.source}, {run.model}, {'fp8' if 'fp8' in run.keys else 'bf16'}"
         rows.append([name, str(run.gpus), f"{run.tokens_per_second:,}"])

@@ -74,7 +74,7 @@ class StepStructure:
         self._strategy, self._mesh, self._vocabulary = trainer.strategy, trainer.mesh, trainer.storage.vocabulary
         objective = trainer.objective()
         self._segments = {segment.name: segment for segment in objective.form.segments}
-        self._branch_lengths = self._strategy.branch_lengths(objective.is_gpu)
+        self._branches = objective.branches
         self._hosts = [_host(device) for device in self._mesh.devices.flat]
         card = find_card(trainer.device.device_kind)
         self._host_link = "host" if card is None else "NVLink" if card.link_bytes_per_second > PCIE_5 else "PCIe"
@@ -111,9 +111,9 @@ class StepStructure:
         return replace(place, loops=(*place.loops, WhileLoop(name, trips)), runs=runs)
 
     def _in_pass(self, place: Place) -> list[Place]:
-        """A tick's pass has a branch for an idle stage, and then one for each length of chunk."""
+        """A tick's pass has a branch for an idle stage, and then one for each kind of chunk."""
         strategy = self._strategy
-        busy = [self._turns * strategy.stage_layers.count(length) for length in self._branch_lengths[1:]]
+        busy = [self._turns * chunks for chunks in self._branches.values() if chunks]
         busy = [strategy.timetable.forward_ticks] if strategy.masks_layers else busy
         idle = None if place.runs is None else place.runs - sum(busy)
         return [replace(place, in_conditional=True, runs=runs) for runs in (idle, *busy)]

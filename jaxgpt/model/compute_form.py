@@ -20,13 +20,14 @@ from jaxgpt.util.trees import Tree
 class ComputeForm:
     """`segments` and `sharded` are as in `Storage`. `cut` and `join` work on one device's share."""
 
-    def __init__(self, storage: Storage, unrolled: bool) -> None:
-        self._stored = storage.sharded["layers"]
-        self._pieces = [segment.unrolled() if unrolled else [segment] for segment in storage.segments]
+    def __init__(self, storage: Storage, unrolled: bool, by_chunk: bool = False) -> None:
+        """With `by_chunk`, unrolling parts a stage's virtual chunks too, and each chunk's segments follow the last's."""
+        self._stored, self.is_by_chunk = storage.sharded["layers"], unrolled and by_chunk
+        self._pieces = [segment.unrolled(by_chunk) if unrolled else [segment] for segment in storage.segments]
         # Which piece of which stack, in running order.
         self._order = sorted(
             ((stack, row) for stack, pieces in enumerate(self._pieces) for row in range(len(pieces))),
-            key=lambda at: self._pieces[at[0]][at[1]].places[0],
+            key=lambda at: (at[1] // storage.segments[at[0]].length, self._pieces[at[0]][at[1]].places[0]),
         )
         self.segments = [self._pieces[stack][row] for stack, row in self._order]
         apart = jax.tree.map(_apart, self._stored)

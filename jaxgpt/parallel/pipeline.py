@@ -1,7 +1,7 @@
 """Run a step's micro-batches through the layers: one after another, or down a pipeline by its timetable."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple, Protocol
 
 import jax
@@ -13,8 +13,8 @@ from jaxgpt.parallel.mesh import STAGE
 from jaxgpt.parallel.schedules import CHUNK, IDLE, MICRO_BATCH
 from jaxgpt.parallel.split_gradient import Sums, add_sums
 from jaxgpt.parallel.stack import Chunk, Contexts, Index, Stack, repeat
-from jaxgpt.parallel.strategy import Strategy
-from jaxgpt.parallel.unrolled import UnrolledStack
+from jaxgpt.parallel.strategy import Branch, Strategy
+from jaxgpt.parallel.unrolled import ChunkStacks, UnrolledStack
 from jaxgpt.util.trees import Tree
 
 Totals = tuple[Tree, list[Tree]]
@@ -65,16 +65,16 @@ class _Work(NamedTuple):
 
 def accumulate_pipelined(
     batches: MicroBatches,
-    stack: Stack,
+    stack: Stack | ChunkStacks,
     strategy: Strategy,
-    is_gpu: bool,
+    branches: Collection[Branch],
     count: Index,
     sums: Sums,
     totals: Totals | None,
 ) -> tuple[Sums, Totals | None]:
     """The same over stages. Micro-batches from `count` on are left out."""
     stage, stages, table = sbp.index((STAGE,)), strategy.pipeline, strategy.timetable
-    run = functools.partial(_run_chunk, strategy.branch_lengths(is_gpu))
+    run = functools.partial(_run_chunk, branches)
     onward = [(source, (source + 1) % stages) for source in range(stages)]
     if table.virtual_stages == 1:
         onward.pop()  # only interleaved chunks go round again
@@ -130,10 +130,11 @@ def accumulate_pipelined(
     return sums, totals
 
 
-def _run_chunk(lengths: tuple[int, ...], layers: Callable[[Chunk], Tree], chunk: Chunk) -> Tree:
-    """In the branch for its length, if there are `lengths`, so that each loop over layers has a fixed one."""
-    if not lengths:
+def _run_chunk(branches: Collection[Branch], layers: Callable[[Chunk], Tree], chunk: Chunk) -> Tree:
+    """In its own branch, if there are `branches`, so that each loop over layers has a fixed length."""
+    if not branches:
         return layers(chunk)
-    branches = [functools.partial(layers, chunk._replace(length=length)) for length in lengths]
+    known = [Chunk(chunk.number if v is None and n else v or 0, chunk.slot, n, chunk.live) for n, v in branches]
+    is_own = jnp.array([(chunk.length == each.length) & (chunk.number == each.number) for each in known])
     with jax.named_scope(PASS):
-        return lax.switch((jnp.array(lengths) < jnp.asarray(chunk.length)).sum(), branches)
+        return lax.switch(is_own.argmax(), [functools.partial(layers, each) for each in known])

@@ -37,13 +37,15 @@ class Segment:
 
     @property
     def name(self) -> str:
-        first, last, step = self.numbers[self.numbers >= 0].min(), self.numbers.max(), self.places.step
+        first, last, step = min(self.numbers[self.numbers >= 0], default=-1), self.numbers.max(), self.places.step
         return f"layer_{first}" if first == last else f"layers_{first}-{last}" + f"_by_{step}" * (step > 1)
 
-    def unrolled(self) -> list["Segment"]:
-        """A segment for each of its places."""
+    def unrolled(self, by_chunk: bool = False) -> list["Segment"]:
+        """A segment for each of its places, and if asked for each virtual chunk, in the order of its stack's rows."""
+        chunks = np.split(self.numbers, self.numbers.shape[1] if by_chunk else 1, axis=1)
         return [
-            dataclasses.replace(self, places=range(place, place + 1), numbers=self.numbers[..., [row]])
+            dataclasses.replace(self, places=range(place, place + 1), numbers=numbers[..., [row]])
+            for numbers in chunks
             for row, place in enumerate(self.places)
         ]
 

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxgpt.errors import counted
 from jaxgpt.parallel.schedules import Timetable, timetable
@@ -37,6 +38,14 @@ class LayerStrategy:
         parts.append(f"ZeRO-{self.zero}" + (f" in groups of {self.zero_group}" if self.zero_group else ""))
         parts.append(self.recompute != "none" and f"{self.recompute} recomputation")
         return ", ".join(part for part in parts if part)
+
+
+class Branch(NamedTuple):
+    """What a stage may run in one pass of a tick. With no layers it is idle."""
+
+    layers: int
+    virtual_chunk: int | None = None
+    """Whose weights, if it is compiled for just one."""
 
 
 @dataclass(frozen=True)
@@ -85,13 +94,17 @@ class Strategy:
         """
         return self.pipeline > 1 and self.context > 1 and self.context_method == "ring"
 
-    def branch_lengths(self, is_gpu: bool) -> tuple[int, ...]:
-        """The layers in each branch of a pipeline's pass, the idle one first. Empty if a loop counts them as it runs.
+    def branches(self, is_gpu: bool, unrolled: bool = False) -> dict[Branch, int]:
+        """Those of a pipeline's pass, with how many chunks take each. Empty if a loop counts the layers as it runs.
 
         A GPU waits for the host at each trip of such a loop, and once at a branch. But each branch is compiled apart.
         """
-        lengths = {max(self.stage_layers)} if self.masks_layers else set(self.stage_layers)
-        return (0, *sorted(lengths)) if self.pipeline > 1 and len(lengths) <= _MOST_LENGTHS[is_gpu] else ()
+        if self.masks_layers:
+            return {Branch(0): 0, Branch(max(self.stage_layers)): len(self.stage_layers)}
+        chunks = [Branch(n, c // self.pipeline if unrolled else None) for c, n in enumerate(self.stage_layers)]
+        if self.pipeline == 1 or (not unrolled and len(set(chunks)) > _MOST_LENGTHS[is_gpu]):
+            return {}
+        return {Branch(0): 0} | collections.Counter(chunks)
 
     def replicas(self, layer: LayerStrategy) -> int:
         """Devices that compute with the same part of a layer's weights: its data and its context ones."""

@@ -1,4 +1,4 @@
-"""Layers as straight-line code, outside a pipeline. Nothing is copied into a stash, or sliced out of a stack.
+"""Layers as straight-line code. Nothing is sliced out of a stack or, outside a pipeline, copied into a stash.
 
 XLA could move such work anywhere. Barriers hold it to the order of stack.py's loops, and so to their memory: ZeRO-3
 gathers a layer's weights during the layer before, and ZeRO-2 and 3 reduce its gradients during the layer after.
@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxgpt.parallel.mesh import Layout
 from jaxgpt.parallel.split_gradient import Sums, add_sums
-from jaxgpt.parallel.stack import Chunk, Contexts, StackedLayers
+from jaxgpt.parallel.stack import Chunk, Contexts, Stack, StackedLayers
 from jaxgpt.util.trees import Tree
 
 
@@ -73,3 +73,26 @@ class UnrolledStack:
     def _add(self, number: int, totals: Tree, gradients: Tree) -> Tree:
         with jax.named_scope(f"{self.layers[number].segment.name}_backward"):
             return self.layers[number].add(totals, 0, gradients)
+
+
+class ChunkStacks:
+    """A pipeline's stage, with a `Stack` of single layers for each virtual chunk. They share one stash.
+
+    A branch is compiled for one chunk, so matmuls read their weights and add to their accumulators in place.
+    """
+
+    def __init__(self, layers: Sequence[StackedLayers], boundary: Layout, chunks: int) -> None:
+        self.places = len(layers) // chunks
+        self.stacks = [Stack(layers[self._own(number)], boundary) for number in range(chunks)]
+        self.new_stash = self.stacks[0].new_stash
+
+    def forward(self, x: jax.Array, contexts: Contexts, stash: list[Tree] | None, sums: Sums, chunk: Chunk) -> Tree:
+        return self.stacks[int(chunk.number)].forward(x, contexts, stash, sums, chunk._replace(number=0))
+
+    def backward(self, dx: jax.Array, contexts: Contexts, stash: list[Tree], totals: list[Tree], chunk: Chunk) -> Tree:
+        stack, own, totals = self.stacks[int(chunk.number)], self._own(int(chunk.number)), list(totals)
+        dx, totals[own] = stack.backward(dx, contexts, stash, totals[own], chunk._replace(number=0))
+        return dx, totals
+
+    def _own(self, number: int) -> slice:
+        return slice(number * self.places, (number + 1) * self.places)

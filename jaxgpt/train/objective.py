@@ -28,8 +28,8 @@ from jaxgpt.parallel.pipeline import accumulate, accumulate_pipelined
 from jaxgpt.parallel.sbp import B, P
 from jaxgpt.parallel.split_gradient import MAX_LOGIT, SplitGradient, Sums, add_sums
 from jaxgpt.parallel.stack import Index, Stack, StackedLayers
-from jaxgpt.parallel.strategy import LayerStrategy, Strategy, domino_pieces
-from jaxgpt.parallel.unrolled import UnrolledStack
+from jaxgpt.parallel.strategy import Branch, LayerStrategy, Strategy, domino_pieces
+from jaxgpt.parallel.unrolled import ChunkStacks, UnrolledStack
 from jaxgpt.parallel.zero import ShardedParameter
 from jaxgpt.train.batch import Batch
 from jaxgpt.train.diagnostics import SQUARES, activation_rms, activation_squares
@@ -84,8 +84,8 @@ class Objective:
         if strategy.pipeline == 1:
             sums, totals = accumulate(batches, stack, count, sums, totals)
         else:
-            assert isinstance(stack, Stack)
-            sums, totals = accumulate_pipelined(batches, stack, strategy, self.is_gpu, count, sums, totals)
+            assert not isinstance(stack, UnrolledStack)
+            sums, totals = accumulate_pipelined(batches, stack, strategy, self.branches, count, sums, totals)
 
         means = {"live_tokens": batches.live_tokens}
         if batches.max_logit:
@@ -108,6 +108,10 @@ class Objective:
         mesh = self.storage.mesh
         return isinstance(mesh, Mesh) and mesh.devices.flat[0].platform != "cpu"
 
+    @property
+    def branches(self) -> dict[Branch, int]:
+        return self.strategy.branches(self.is_gpu, self.form.is_by_chunk)
+
     @functools.cached_property
     def layer_sums(self) -> dict[str, int]:
         """How many layers give each auxiliary loss and metric."""
@@ -118,7 +122,7 @@ class Objective:
         how = {"layout": layout, "precision": self.config.train.precision, "fp8": fp8_format(self.config)}
         return make_context(self.config.model, positions, kernel=self.kernel, **how, **arrays)
 
-    def stack(self, weights: list[Tree], boundary: Layout) -> Stack | UnrolledStack:
+    def stack(self, weights: list[Tree], boundary: Layout) -> Stack | UnrolledStack | ChunkStacks:
         """The layers, with weights in their compute form."""
         is_unrolled = all(segment.numbers.size == 1 for segment in self.form.segments)
 
@@ -129,12 +133,14 @@ class Objective:
                 self.storage.gpt.kinds[kind].for_training(pieces), kept_names(strategy.recompute, pieces)
             )
             observe = activation_squares if self.config.log.activation_rms_by_layer else None
-            return SplitGradient(layer, fp32_gradients=is_unrolled, observe=observe)
+            return SplitGradient(layer, fp32_gradients=is_unrolled or self.form.is_by_chunk, observe=observe)
 
         layers = [
             StackedLayers(segment, halves(segment.kind, segment.strategy), sharded, own)
             for segment, sharded, own in zip(self.form.segments, self.form.sharded["layers"], weights, strict=True)
         ]
+        if self.form.is_by_chunk and not is_unrolled:
+            return ChunkStacks(layers, boundary, self.strategy.virtual_stages)
         return (UnrolledStack if is_unrolled else Stack)(layers, boundary)
 
 

@@ -80,7 +80,8 @@ class Trainer:
     # The step.
 
     def objective(self, unrolled: bool | None = None) -> Objective:
-        form = ComputeForm(self.storage, self.unrolling.is_on if unrolled is None else unrolled)
+        unrolled = self.unrolling.is_on if unrolled is None else unrolled
+        form = ComputeForm(self.storage, unrolled, by_chunk=not self.strategy.masks_layers)
         specs = self._placer.specs
         return Objective(self.config, self.strategy, self.storage, form, specs, self.attention.kernel, self._eod_token)
 

@@ -26,6 +26,7 @@ from tests.layouts import (
 from tests.support import small_config
 
 RING = {"context": 2, "context_method": "ring"}
+UNROLLED = {"compiler__unroll_layers": True}
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +58,8 @@ def case(name, shape, devices, steps, marks=pytest.mark.long, **how):
         case("pattern", "gemma", 6, 4, pipeline=2, context=3, zero=3, stage_layers="2,3"),
         case("pattern-tensor", "olmo", 8, 4, pipeline=2, tensor=2, sequence=True, domino=2, zero=1),
         case("four-hops", "gpt2", 8, 3, pipeline=2, context=4, zero=3, zero_group=2, vocab_zero3=True),
-        case("unrolled", "gpt2", 4, 3, pipeline=2, zero=2, others={"compiler__unroll_layers": True}),
+        case("unrolled", "gpt2", 4, 3, pipeline=2, zero=2, others=UNROLLED),
+        case("unrolled-interleaved", "gpt2", 4, 3, pipeline=2, virtual_stages=2, others=UNROLLED),
     ],
 )
 def test_a_ring_in_a_pipeline_gives_the_gradients_of_one_device(shape, devices, steps, how):
@@ -71,13 +73,15 @@ def test_a_ring_in_a_pipeline_gives_the_gradients_of_one_device(shape, devices, 
         case("pattern", "gemma", 2, 3, pipeline=2, stage_layers="2,3"),
         case("three-lengths", "llama", 6, 4, pipeline=3, stage_layers="3,2,1", zero=3, others={"model__num_layers": 6}),
         case("interleaved", "gpt2", 4, 3, marks=(), pipeline=2, virtual_stages=2, schedule="gpipe", zero=2),
-        case("unrolled", "gpt2", 4, 3, pipeline=2, zero=3, others={"compiler__unroll_layers": True}),
+        case("unrolled", "gpt2", 4, 3, pipeline=2, zero=3, others=UNROLLED),
+        case("unrolled-pattern", "gemma", 4, 3, pipeline=2, context=2, stage_layers="2,3", others=UNROLLED),
+        case("unrolled-chunks", "llama", 2, 4, pipeline=2, virtual_stages=2, stage_layers="1,1,1,2", others=UNROLLED),
     ],
 )
 def test_a_gpus_branch_for_each_length_gives_the_gradients_of_one_device(monkeypatch, shape, devices, steps, how):
     monkeypatch.setattr(Objective, "is_gpu", True)
     trainer = trainer_for(shape, devices, steps, **how)
-    assert len(trainer.strategy.branch_lengths(is_gpu=True)) > 2
+    assert len(trainer.objective().branches) > 2
     is_deeper = "model__num_layers" in how.get("others", {})
     expected = loss_and_gradients(trainer_for(shape, 1, 1, how["others"])) if is_deeper else on_one_device(shape)
     assert largest_difference(loss_and_gradients(trainer), expected) < 1e-5

@@ -176,7 +176,7 @@ def test_it_warns_of_what_is_doubtful_and_of_nothing_else(capsys):
     assert main(["plan", *GPT2, *flags, "--config.compiler.unroll_layers", "--config.log.grad_norm_by_layer"]) == 0
     output, errors = capsys.readouterr()
     assert "The predictions leave out the time of the norms by layer." in output
-    assert "The predictions leave out what compiler.unroll_layers changes in a pipeline." in output
+    assert "The predictions leave out what compiler.unroll_layers changes in a pipeline with a ring." in output
     (warning,) = re.findall("warning: .*", errors)
     assert "Did you mean h100:2x8?" in warning
 

@@ -15,9 +15,8 @@ _KERNELS_BESIDE_MATMULS = 24
 
 def layer_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:
     products = shard.products(shard.both_passes, shard.pieces)
-    seconds = (_KERNELS_BESIDE_MATMULS + context_overhead(shard).kernels) * hardware.matmul[
-        shard.precision
-    ].latency_seconds
+    kernels = _KERNELS_BESIDE_MATMULS + context_overhead(shard).kernels
+    seconds = kernels * hardware.matmul[shard.precision].latency_seconds
     seconds += sum(product_seconds(shard, hardware, product) for product in products)
     return (
         shard.pieces * seconds
@@ -36,8 +35,9 @@ def _layer_bytes(shard: DeviceShard) -> float:
                 * batch
                 * ((2 + 2 * shard.width) * rows * (inner + columns) + (2 + 3 * shard.width) * inner * columns)
             )
-    # A loop copies into and out of the stash, slices the weights, and adds to the accumulator in a pass of its own.
-    return moved if shard.unrolled else moved + 3 * layer_kept(shard) + (14 + 6 * shard.width) * shard.layer.matrices
+    moved += 3 * layer_kept(shard) * shard.has_stash
+    # A loop slices the weights, and adds to the accumulator in a pass of its own.
+    return moved if shard.unrolled else moved + (14 + 6 * shard.width) * shard.layer.matrices
 
 
 def _attention_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:

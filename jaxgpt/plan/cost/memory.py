@@ -23,7 +23,7 @@ def layer_working(shard: DeviceShard) -> float:
     stream = shard.branch_bytes * shard.context.degree // shard.sharers
     activations = max(shard.width * values, context_overhead(shard).working_bytes)
     activations += (4 if shard.pieces == 1 else 6) * stream
-    if shard.unrolled:  # it works on what it kept, and not on a copy from the stash
+    if not shard.has_stash:  # it works on what it kept, and not on a copy from the stash
         activations = max(activations - layer_kept(shard), stream)
     attention = max((cost.working_bytes for cost, _ in shard.attention_costs), default=0)
     return activations + attention + _WEIGHT_COPIES[shard.zero] * shard.width * shard.layer.matrices

@@ -94,7 +94,7 @@ class CostModel:
         exact = config.train.precision == "fp32" and not config.compiler.allow_tf32
         settings = {
             "the blocks that document masks let attention skip": config.data.masks_documents,
-            "what compiler.unroll_layers changes in a pipeline": config.compiler.unroll_layers,
+            "what compiler.unroll_layers changes in a pipeline with a ring": config.compiler.unroll_layers,
             "the time of deterministic kernels": is_gpu and config.compiler.deterministic,
             "how much slower matmuls are without TF32": is_gpu and exact and not self.measurements,
             "the time of an extension's own elementwise work": any(kind.extensions for kind in self.gpt.kinds)
@@ -139,7 +139,8 @@ class CostModel:
             ),
             documents=config.data.masks_documents,
             fp8=config.train.fp8,
-            unrolled=unrolling.is_on and stages == 1,
+            unrolled=unrolling.is_on and not (stages > 1 and context.degree > 1 and context.method == "ring"),
+            pipelined=stages > 1,
             context=context,
         )
 
@@ -165,12 +166,13 @@ class CostModel:
         held, stages = shard.layer, self.hardware.devices // (shard.replicas * shard.strategy.tensor)
         stacked = math.ceil(self.config.model.num_layers / max(stages, 1))
         muon = muon_cost(shard, self.traffic, stacked, self.config.optimizer.muon_steps)
+        is_alone = shard.unrolled and shard.pipelined  # with no next layer for ZeRO's traffic to hide behind
         return Cost(
             compute=seconds,
             tensor_traffic=tensor,
             context_traffic=context,
-            data_traffic=self.traffic.exposed(data, seconds),
-            run_start=data,
+            data_traffic=data if is_alone else self.traffic.exposed(data, seconds),
+            run_start=0.0 if is_alone else data,
             embedding=0.0,
             reduction=self.traffic.each_step(shard, held, calls=0),
             optimizer=compute.optimizer_seconds(held.state, held.weights + held.gradients, self.hardware)

@@ -78,9 +78,15 @@ class DeviceShard:
     """Whether attention has document masks."""
     fp8: bool = False
     unrolled: bool = False
+    pipelined: bool = False
     kind: int = 0
     """Of layer."""
     context: ContextGroup = NO_CONTEXT
+
+    @property
+    def has_stash(self) -> bool:
+        """Whether what a layer keeps is copied there and back."""
+        return self.pipelined or not self.unrolled
 
     @property
     def width(self) -> int:

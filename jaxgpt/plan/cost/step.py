@@ -69,7 +69,8 @@ class Step:
         self.quickest_layer = cost_model.least_row_seconds * outline.rows / self.stage_devices
         bare = self.strategy([], LayerStrategy())
         self.masks_layers = bare.masks_layers
-        self.has_branches = bool(bare.branch_lengths(cost_model.hardware.capability is not None))
+        is_gpu, unrolled = cost_model.hardware.capability is not None, bool(cost_model.config.compiler.unroll_layers)
+        self.has_branches = bool(bare.branches(is_gpu, unrolled))
 
     @classmethod
     def of(cls, cost_model: CostModel, strategy: Strategy) -> "Step":
