@@ -131,6 +131,16 @@ def pipeline() -> None:
             print(f"gpt3_1_3b, 4 stages, {schedule}, {count} micro-batches: peak {step.peak_bytes / GIB:.2f} GiB")
 
 
+def unrolled_pipeline() -> None:
+    shape = {"model__num_layers": 8, "model__hidden_size": 12288, "model__num_attention_heads": 96, "train__fp8": True}
+    layout = {"tensor": 4, "sequence": True, "zero": 1, "pipeline": 2, "virtual_stages": 2, "stage_layers": "2,2,2,2"}
+    settings = shape | {f"parallel__{key}": value for key, value in layout.items()}
+    for unrolled in (False, True):
+        batch = {"train__micro_batch_size": 1, "train__global_batch_size": 64}
+        step = inspect("gpt3_6_7b", "h100:8", compiler__unroll_layers=unrolled, **settings | batch)
+        print(f"{step.strategy}; {step.unrolling}: modelled {step.time.seconds:.2f} s, {step.peak_bytes / GIB:.1f} GiB")
+
+
 def domino() -> None:
     for pieces in (1, 2):
         step = inspect("gpt3_1_3b", "h100:8", train__micro_batch_size=4, parallel__tensor=8, parallel__domino=pieces)
@@ -202,7 +212,20 @@ def idle() -> None:
 
 TABLES: dict[str, Callable[[], None]] = {
     table.__name__: table
-    for table in (idle, one_gpu, current, diagnostics, deep, zero, zero_group, pipeline, domino, context, large)
+    for table in (
+        idle,
+        one_gpu,
+        current,
+        diagnostics,
+        deep,
+        zero,
+        zero_group,
+        pipeline,
+        unrolled_pipeline,
+        domino,
+        context,
+        large,
+    )
 }
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Which kernel runs the model's attention."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -22,6 +23,11 @@ def attention_calls(model: ModelConfig, precision: str, documents: bool) -> list
     """The different ones that its layers make."""
     traces = [trace_layer(layer, precision, documents) for layer in Gpt(model).kinds]
     return list(dict.fromkeys(call for trace in traces for call in trace.attention))
+
+
+def shared_heads(model: ModelConfig, tensor: int) -> int:
+    """An all-to-all's degree must divide this: a tensor rank's heads, in each of the model's attentions."""
+    return math.gcd(*(call.heads for call in attention_calls(model, "fp32", False))) // tensor
 
 
 def training_calls(config: Config) -> list[AttentionCall]:

@@ -21,7 +21,7 @@ class ComputeForm:
     """`segments` and `sharded` are as in `Storage`. `cut` and `join` work on one device's share."""
 
     def __init__(self, storage: Storage, unrolled: bool, by_chunk: bool = False) -> None:
-        """With `by_chunk`, unrolling parts a stage's virtual chunks too, and each chunk's segments follow the last's."""
+        """With `by_chunk`, unrolling also parts a stage's virtual chunks, whose segments then come in turn."""
         self._stored, self.is_by_chunk = storage.sharded["layers"], unrolled and by_chunk
         self._pieces = [segment.unrolled(by_chunk) if unrolled else [segment] for segment in storage.segments]
         # Which piece of which stack, in running order.

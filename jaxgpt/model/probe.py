@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgpt.config import ModelConfig
 from jaxgpt.errors import UserError
+from jaxgpt.kernels.spec import AttentionSpec
 from jaxgpt.model.context import make_context
 from jaxgpt.model.definition import Layer
+from jaxgpt.model.gpt import Gpt
 from jaxgpt.model.trace import per_token_kernel, trace_layer
 from jaxgpt.util.trees import Tree
 
@@ -40,24 +43,36 @@ def check_dependencies(layer: Layer, has_documents: bool) -> None:
         )
 
 
-def check_places(layer: Layer) -> None:
-    """Refuse a `per_token` block that goes by where a token stands in its array. Context parallelism changes that."""
-    if not (layer.extensions and layer.per_token):
-        return
+def context_obstacle(model: ModelConfig) -> str | None:
+    """Why the model's layers would go wrong if each device had only some positions."""
+    for layer in Gpt(model).kinds:
+        if layer.extensions and layer.per_token and _counts_positions(layer):
+            return (
+                f"{' and '.join(layer.extensions)} counts positions by itself, and under parallel.context a device has "
+                "only some of them. Use context.positions and config.seq_length, or register it without per_token=True."
+            )
+    return None
+
+
+@functools.cache
+def _counts_positions(layer: Layer) -> bool:
+    """Whether every second token, taken alone, comes out otherwise than in its whole row."""
+    length = max(min(layer.config.seq_length, _LONGEST), 2)
+
+    def kernel(spec: AttentionSpec, q: jax.Array, k: jax.Array, v: jax.Array, *_: object) -> jax.Array:
+        return q + jnp.repeat(k + v, q.shape[2] // k.shape[2], axis=2)
 
     @jax.jit
-    def outputs(key: jax.Array, order: jax.Array) -> jax.Array:
-        x = jax.random.normal(key, (1, len(order), layer.config.hidden_size))[:, order]
-        context = make_context(layer.config, order[None], kernel=per_token_kernel)
-        return layer(_weights(layer, key), x, context, 0).x - x
+    def branch(key: jax.Array, places: jax.Array) -> jax.Array:
+        x = jax.random.normal(key, (1, length, layer.config.hidden_size))[:, places]
+        with jax.default_matmul_precision("highest"):
+            return layer(_weights(layer, key), x, make_context(layer.config, places[None], kernel=kernel), 0).x - x
 
-    places = np.arange(min(layer.config.seq_length, _LONGEST))
-    plain, turned = (np.asarray(outputs(jax.random.key(0), order)) for order in (places, places[::-1]))
-    if np.abs(plain - turned[:, ::-1]).max() > 1e-3 * np.abs(plain).max():
-        raise UserError(
-            f"{' and '.join(layer.extensions)} counts positions by itself, and under parallel.context a device has "
-            "only some of them. Use context.positions, or register it without per_token=True."
-        )
+    try:
+        whole, half = (np.asarray(branch(jax.random.key(0), np.arange(step - 1, length, step))) for step in (1, 2))
+    except (TypeError, ValueError):  # JAX's errors for shapes that don't match: it is built for one length
+        return True
+    return bool(np.abs(half - whole[:, 1::2]).max() > 1e-3 * np.abs(whole).max())
 
 
 def _weights(layer: Layer, key: jax.Array) -> Tree:

@@ -136,7 +136,7 @@ def _extension_notes(config: Config, strategy: Strategy, trainer: Trainer) -> It
         name, declared = " and ".join(layer.extensions), jax.tree.leaves(layer.declarations)
         if is_split and not any(each.units for each in declared):
             yield f"{name} splits no parameter, so every device of a tensor group holds all of it."
-        elif is_split:
+        elif is_split or (strategy.context > 1 and layer.per_token):
             yield f"Only --check-loss can tell whether the declarations of {name} are right. Run it on this layout."
         if by_sequence and not layer.per_token:
             yield f"{name} is not per_token, so parallel.sequence splits the residual stream only between its layers."

@@ -24,7 +24,7 @@ from jaxgpt.data.samples import Samples
 from jaxgpt.data.usage import source_usage
 from jaxgpt.errors import UserError, import_extra
 from jaxgpt.model.gpt import Gpt
-from jaxgpt.model.probe import check_dependencies, check_places
+from jaxgpt.model.probe import check_dependencies, context_obstacle
 from jaxgpt.optim.groups import check_zeros_train
 from jaxgpt.optim.optimizer import Optimizer
 from jaxgpt.parallel.strategy import Strategy
@@ -202,9 +202,8 @@ def _check_and_lay_out(start: Start) -> tuple[Config, Strategy]:
         if layer.extensions:
             check_dependencies(layer, config.data.masks_documents)
     config, strategy = choose_strategy(config)
-    if strategy.context > 1:
-        for layer in gpt.kinds:
-            check_places(layer)
+    if strategy.context > 1 and (obstacle := context_obstacle(config.model)):
+        raise UserError(obstacle)
     return config, strategy
 
 

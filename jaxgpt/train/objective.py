@@ -82,6 +82,7 @@ class Objective:
         zeros = jax.tree.map(ShardedParameter.new_accumulator, sharded, weights)
         totals = (zeros, zeros.pop("layers")) if trains else None
         if strategy.pipeline == 1:
+            assert not isinstance(stack, ChunkStacks)
             sums, totals = accumulate(batches, stack, count, sums, totals)
         else:
             assert not isinstance(stack, UnrolledStack)

@@ -6,10 +6,10 @@ import math
 from jaxgpt.config import SETTINGS, Config, ModelConfig
 from jaxgpt.config.limits import MOST_PIPELINED
 from jaxgpt.errors import UserError, divisors, nearest, nearest_multiples
-from jaxgpt.model.attention import attention_calls
+from jaxgpt.model.attention import attention_calls, shared_heads
 from jaxgpt.model.counts import head_flops_per_token, layer_flops_per_token, require_tensor_degree
 from jaxgpt.model.gpt import Gpt
-from jaxgpt.model.loss import LARGEST_WHOLE_GRADIENT
+from jaxgpt.model.loss import slice_rows
 from jaxgpt.parallel.strategy import (
     LayerStrategy,
     Strategy,
@@ -71,17 +71,18 @@ def strategy_from_config(config: Config, devices: int, balances: bool = True) ->
     _check_batch(strategy)
     # Where the last stage runs as many layers as any other, it gains nothing by owning fewer.
     if balances and parallel.stage_layers is None and strategy.pipeline > 1 and not strategy.masks_layers:
-        head, period = _head_in_layers(strategy, model), len(Gpt(model).pattern)
+        head, period = _head_in_layers(strategy, config), len(Gpt(model).pattern)
         stage_layers = balanced_stage_layers(model.num_layers, strategy.timetable, head, period)
         strategy = dataclasses.replace(strategy, layers=layers_of(stage_layers), stage_layers=stage_layers)
     return strategy
 
 
-def _head_in_layers(strategy: Strategy, model: ModelConfig) -> float:
+def _head_in_layers(strategy: Strategy, config: Config) -> float:
     """The head's FLOPs over a layer's. Either may add a second forward pass to its three."""
-    vocabulary = strategy.vocabulary
-    is_large = model.vocab_size // vocabulary.tensor * model.hidden_size > LARGEST_WHOLE_GRADIENT
-    head = 3 + (is_large and vocabulary.zero >= 2 and (vocabulary.zero_group or strategy.replicas(vocabulary)) > 1)
+    model, vocabulary = config.model, strategy.vocabulary
+    is_split = vocabulary.zero >= 2 and (vocabulary.zero_group or strategy.replicas(vocabulary)) > 1
+    rows = model.vocab_size // vocabulary.tensor
+    head = 3 + (is_split and config.train.loss == "cross_entropy" and slice_rows(1, rows, model.hidden_size) < rows)
     layer = 3 + sum(each.recompute == "full" for each in strategy.layers) / model.num_layers
     return head * head_flops_per_token(model) / max(layer * layer_flops_per_token(model), 1)
 
@@ -161,8 +162,8 @@ def _check_context(strategy: Strategy, model: ModelConfig) -> None:
             f"Use {nearest(degree, divisors(math.gcd(left, model.seq_length)))}."
         )
     if strategy.context_method == "all_to_all":
-        heads = math.gcd(*(call.heads for call in attention_calls(model, "fp32", False)))
-        if each := next((heads // s.tensor for s in strategy.layers if heads // s.tensor % degree), None):
+        heads = {shared_heads(model, layer.tensor) for layer in set(strategy.layers)}
+        if each := min((count for count in heads if count % degree), default=None):
             raise UserError(
                 f"parallel.context_method=all_to_all can't share a tensor rank's {each} attention heads among "
                 f"parallel.context={degree} devices. Use `ring`, which serves any degree, or `auto`."

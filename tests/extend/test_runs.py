@@ -16,7 +16,8 @@ from jaxgpt.cli import main
 from jaxgpt.config import SETTINGS, load_config
 from jaxgpt.errors import UserError
 from jaxgpt.model.gpt import Gpt
-from jaxgpt.model.probe import check_dependencies, check_places
+from jaxgpt.model.probe import check_dependencies
+from jaxgpt.plan.search.space import space_of
 from tests.extend.conftest import EXAMPLES, FILES
 from tests.run.runs import assert_same_state, column, records, rewound, saved, status, untimed
 from tests.support import small_config, small_flags
@@ -214,20 +215,23 @@ def test_a_block_that_reads_what_it_must_not_is_refused(train, own_registry, tmp
     assert message in capsys.readouterr().err
 
 
-def test_a_block_that_counts_positions_by_itself_is_refused_a_share_of_them(train, own_registry, tmp_path, capsys):
-    @extend.register_mlp("wave", per_token=True)
+def test_a_block_that_counts_positions_by_itself_gets_no_share_of_them(train, own_registry, tmp_path, capsys):
+    @extend.register_attention("wave", per_token=True)
     class Wave(nnx.Module):
-        def __init__(self, config, rngs, *, counts: bool = False):
-            self.linear, self.counts = extend.ColumnLinear(config, 8, rngs), counts
-            self.output = extend.RowLinear(config, 8, rngs)
+        def __init__(self, config, rngs, *, counts: str = "nothing"):
+            self.linear, self.output = extend.ColumnLinear(config, 8, rngs), extend.RowLinear(config, 8, rngs)
+            self.counts, self.length = counts, config.seq_length
 
         def __call__(self, x, context):
-            x = self.linear(x, context)
-            places = jnp.arange(x.shape[1])[None] if self.counts else context.positions
-            return self.output(x * jnp.cos(places)[..., None], context)
+            x = self.linear(x, context)[:, :, None]
+            own = {"keys": jnp.arange(x.shape[1]), "length": jnp.array([x.shape[1]]), "shape": jnp.ones(self.length)}
+            places = own.get(self.counts, context.positions[0])
+            return self.output(context.attend(x, x * jnp.cos(places)[:, None, None], x)[:, :, 0], context)
 
-    check_places(Gpt(small_config(model__mlp="wave").model).kinds[0])
-    train(tmp_path, model__mlp="wave", wave__counts=True, parallel__context=2, status=1)
+    for counts in "nothing", "keys", "length", "shape":
+        config = small_config(model__attention="wave", wave__counts=counts)
+        assert (2 in space_of(config).context) == (counts == "nothing")
+    train(tmp_path, model__attention="wave", wave__counts="keys", parallel__context=2, status=1)
     assert "wave counts positions by itself" in capsys.readouterr().err
 
 

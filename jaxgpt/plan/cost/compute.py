@@ -36,8 +36,8 @@ def _layer_bytes(shard: DeviceShard) -> float:
                 * ((2 + 2 * shard.width) * rows * (inner + columns) + (2 + 3 * shard.width) * inner * columns)
             )
     moved += 3 * layer_kept(shard) * shard.has_stash
-    # A loop slices the weights, and adds to the accumulator in a pass of its own.
-    return moved if shard.unrolled else moved + (14 + 6 * shard.width) * shard.layer.matrices
+    # A loop adds to the accumulator in a pass of its own, and slices the weights, which is free as fp8 casts them.
+    return moved if shard.unrolled else moved + (14 + (2 if shard.fp8 else 6) * shard.width) * shard.layer.matrices
 
 
 def _attention_seconds(shard: DeviceShard, hardware: HardwareProfile) -> float:

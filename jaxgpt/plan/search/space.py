@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from jaxgpt.config import Config, ModelConfig
 from jaxgpt.errors import UserError, divisors
-from jaxgpt.model.attention import attention_calls
+from jaxgpt.model.attention import shared_heads
 from jaxgpt.model.counts import head_flops_per_token, layer_flops_per_token, tensor_degrees
 from jaxgpt.model.gpt import Gpt
+from jaxgpt.model.probe import context_obstacle
 from jaxgpt.model.recompute import KEPT
 from jaxgpt.parallel.schedules import SCHEDULES
 from jaxgpt.parallel.strategy import LayerStrategy, even_stage_layers
@@ -96,12 +97,11 @@ class Space:
         outer = [tensor for tensor in divisors(devices) if tensor in self.vocab_tensor]
         if 1 in self.context:
             yield self._choices(model, devices, per_host, NO_CONTEXT, degrees, outer)
-        heads = math.gcd(*(call.heads for call in attention_calls(model, "fp32", False)))
         strides = {"strided": sorted(self.strided)[:1], "vocab_strided": sorted(self.vocab_strided)[:1]}
         alike = dataclasses.replace(self, **strides)  # type: ignore[arg-type]
         for degree in divisors(math.gcd(devices, model.seq_length))[1:]:
             for tensor, method in itertools.product(degrees, self.context_method if degree in self.context else ()):
-                if method == "all_to_all" and heads // tensor % degree:
+                if method == "all_to_all" and shared_heads(model, tensor) % degree:
                     continue
                 for vocabulary in [tensor] if tensor in outer else outer:
                     if devices // degree % math.lcm(tensor, vocabulary) == 0:
@@ -197,6 +197,11 @@ def space_of(config: Config) -> Space:
         fixed["vocab_zero"] = (3,) if flags["parallel.vocab_zero3"] else (0, 1, 2)
     if flags.get("parallel.context_method") == "auto":
         del fixed["context_method"]
+    if fixed.get("context") != (1,) and (obstacle := context_obstacle(config.model)):
+        if "context" in fixed:
+            raise UserError(obstacle)
+        logger.info("The plan has no context parallelism: %s", obstacle)
+        fixed["context"] = (1,)
     if "zero_group" in fixed:
         if flags.get("parallel.zero") == 0:
             raise UserError(
