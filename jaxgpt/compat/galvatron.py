@@ -154,7 +154,6 @@ def write_galvatron_strategy(strategy: Strategy, path: str | Path) -> None:
     """Write Galvatron's file, or nothing and raise a `UserError` if its format can't hold the strategy."""
     everything = (*strategy.layers, strategy.vocabulary)
     defaults = {layer.zero for layer in everything} - {3}
-    is_ulysses, layers = strategy.context_method == "all_to_all", len(strategy.layers)
     lacks = {
         "ZeRO-1": 1 in defaults,
         "a mix of ZeRO stages below 3": len(defaults) > 1,
@@ -163,7 +162,7 @@ def write_galvatron_strategy(strategy: Strategy, path: str | Path) -> None:
         "a strided embedding": strategy.vocabulary.strided,
         "virtual stages": strategy.virtual_stages > 1,
         "Domino": strategy.domino > 1,
-        "an all-to-all beside tensor parallelism": is_ulysses and any(layer.tensor > 1 for layer in everything),
+        "context parallelism but by a ring": strategy.context_method != "ring",
         "ZeRO groups": any(layer.zero_group for layer in everything),
     }
     if needed := [feature for feature, used in lacks.items() if used]:
@@ -187,11 +186,8 @@ def write_galvatron_strategy(strategy: Strategy, path: str | Path) -> None:
         "embed_sdp": int(strategy.vocabulary.zero == 3),
         "world_size": strategy.devices,
     }
-    if is_ulysses:
-        content |= {"tp_sizes_enc": joined([strategy.context] * layers), "use_sp": joined([1] * layers)}
-        content |= {"vtp": strategy.context, "vsp": 1}
-    elif strategy.context > 1:
-        content |= {"cp_sizes_enc": joined([strategy.context] * layers), "vcp": strategy.context}
+    if strategy.context > 1:
+        content |= {"cp_sizes_enc": joined([strategy.context] * len(strategy.layers)), "vcp": strategy.context}
     Path(path).write_text(json.dumps(content, indent=4) + "\n")
 
 

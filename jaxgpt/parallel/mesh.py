@@ -5,7 +5,9 @@ layer gives each of the others to data or to tensor parallelism, so layers with 
 """
 
 import dataclasses
+import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -101,20 +103,29 @@ def build_mesh(strategy: Strategy, devices: Sequence[jax.Device]) -> Mesh:
 def abstract_mesh(strategy: Strategy) -> AbstractMesh:
     """Adjacent devices share a host, so the busiest axes are the innermost.
 
-    From the inside, they are adjacent tensor groups, context groups, ZeRO groups, the rest of the data, and the stages.
+    From the inside, they are the layers' tensor groups, context groups, ZeRO groups, the rest of the data, and the
+    stages. The vocabulary is used once a micro-batch, so it gets its way only where that costs the layers nothing.
     """
-    layers = dict.fromkeys((*strategy.layers, strategy.vocabulary))
-    degrees = sorted({(layer.strided, layer.tensor) for layer in layers})
-    inner: list[int] = []
-    for degree in [degree for strided, degree in degrees if not strided]:
+    layers, vocabulary = set(strategy.layers), strategy.vocabulary
+
+    def adjacent(layer: LayerStrategy) -> int:
+        return 1 if layer.strided else layer.tensor
+
+    def span(layer: LayerStrategy) -> Counter[int]:
+        """What its tensor and ZeRO groups need of the outer axes."""
+        needed = _prime_factors(adjacent(layer) * (layer.zero_group or 1))
+        return needed - Counter(inner) - _prime_factors(strategy.context)
+
+    degrees, inner = set(map(adjacent, layers)), list[int]()
+    for degree in sorted(degrees | {math.gcd(adjacent(vocabulary), math.lcm(*degrees))}):
         inner += (_prime_factors(degree) - Counter(inner)).elements()
-    grouped: Counter[int] = Counter()  # what the ZeRO groups need beyond those and the context's
-    for layer in layers:
-        nearer = math.prod(inner) // (1 if layer.strided else layer.tensor) * strategy.context
-        grouped |= _prime_factors(layer.zero_group or 1) - _prime_factors(nearer)
     rest = _prime_factors(strategy.stage_devices // strategy.context) - Counter(inner)
-    outer = [*(rest - grouped).elements(), *(rest & grouped).elements()]
-    outer.sort(key=lambda prime: not any(strided and degree % prime == 0 for strided, degree in degrees))
+    strided = rest & _prime_factors(math.lcm(*(each.tensor for each in (*layers, vocabulary) if each.strided)))
+    grouped = functools.reduce(operator.or_, map(span, layers))
+    wide = _prime_factors(adjacent(vocabulary)) - Counter(inner)
+    outer: list[int] = []
+    for wanted in (grouped & wide, grouped, wide, span(vocabulary), rest - strided, rest):
+        outer[:0] = ((wanted & rest) - Counter(outer)).elements()
     context = list(_prime_factors(strategy.context).elements())
     names = [f"axis{number}" for number in range(len(outer) + len(inner))]
     names[len(outer) : len(outer)] = [f"{_CONTEXT}{number}" for number in range(len(context))]

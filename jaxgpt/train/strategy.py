@@ -69,8 +69,9 @@ def strategy_from_config(config: Config, devices: int, balances: bool = True) ->
     _check_layout(strategy, model)
     strategy = dataclasses.replace(strategy, micro_batches=_micro_batches(config, strategy))
     _check_batch(strategy)
-    # Where the last stage runs as many layers as any other, it gains nothing by owning fewer.
-    if balances and parallel.stage_layers is None and strategy.pipeline > 1 and not strategy.masks_layers:
+    # These keys count on the chunks' lengths. And under a ring, the last stage runs as many layers as any other.
+    is_free = (parallel.stage_layers, parallel.recompute_layers, parallel.virtual_stages) == (None, None, 1)
+    if balances and is_free and strategy.pipeline > 1 and not strategy.masks_layers:
         head, period = _head_in_layers(strategy, config), len(Gpt(model).pattern)
         stage_layers = balanced_stage_layers(model.num_layers, strategy.timetable, head, period)
         strategy = dataclasses.replace(strategy, layers=layers_of(stage_layers), stage_layers=stage_layers)

@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from jaxgpt.cli import main
 from jaxgpt.errors import UserError
 from jaxgpt.optim.batch_sizes import BatchSizes
 from jaxgpt.optim.schedule import make_schedule
@@ -205,3 +206,11 @@ def test_auto_leaves_the_schedule_to_the_flags(tmp_path):
     )
     with pytest.raises(UserError, match="a logarithmic warm-up"):
         deepspeed_job(tmp_path, content, "--lr-warmup-fraction 0.1")
+
+
+def test_print_config_leaves_a_zero_group_unchecked_on_fewer_devices(tmp_path, capsys):
+    path = tmp_path / "deepspeed.json"
+    path.write_text(json.dumps({"zero_optimization": {"stage": 3, "mics_shard_size": 16}}))
+    sizes = "--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --micro-batch-size 1"
+    assert main(["megatron", *sizes.split(), "--deepspeed", f"--deepspeed_config={path}", "--print-config"]) == 0
+    assert "The layout is unchecked" in capsys.readouterr().err

@@ -21,3 +21,12 @@ def test_every_loop_over_layers_has_a_fixed_length_and_the_stash_is_not_copied(s
     over_layers = [line for line in loops if re.search(r'op_name="[^"]*/layers_[^/]*/while"', line)]
     assert sorted(int(re.findall(r'known_trip_count": ?\{"n": ?"(\d+)', line)[0]) for line in over_layers) == trips
     assert all(copy.bytes < 2**26 for copy in step.program.copies if copy.loops)
+
+
+def test_unrolled_chunks_add_their_gradients_in_place():
+    layout = {"parallel__pipeline": 2, "parallel__virtual_stages": 2, "parallel__stage_layers": "1,1,1,1"}
+    scanned, unrolled = (
+        compiled("h100:2", model__num_layers=4, compiler__unroll_layers=each, **layout).time for each in (False, True)
+    )
+    assert unrolled.by_kind.get("gradient accumulator", 0) < 0.2 * scanned.by_kind["gradient accumulator"]
+    assert unrolled.by_kind["matmuls"] == pytest.approx(scanned.by_kind["matmuls"], rel=0.02)

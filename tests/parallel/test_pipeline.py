@@ -145,6 +145,8 @@ def test_stages_stay_even_where_balanced_ones_would_not_fit(schedule, is_even):
     [
         ({}, (8, 9, 9, 6)),
         ({"parallel.stage_layers": "8,8,8,8"}, (8, 8, 8, 8)),
+        ({"parallel.virtual_stages": 2}, (4,) * 8),
+        ({"parallel.recompute": "full", "parallel.recompute_layers": 8}, (8, 8, 8, 8)),
         ({"model.vocab_size": 32000}, (8, 8, 8, 8)),
         ({"parallel.context": 2, "parallel.context_method": "ring"}, (8, 8, 8, 8)),
     ],

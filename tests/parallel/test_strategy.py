@@ -97,6 +97,21 @@ def tensor_groups(mesh, layer):
     return groups_over(mesh.devices, mesh, layout_of(layer, mesh).tensor)
 
 
+@pytest.mark.parametrize(
+    ("layer", "vocabulary"),
+    [
+        (LayerStrategy(zero=3, zero_group=8), LayerStrategy(3)),
+        (LayerStrategy(4, zero=3, zero_group=2), LayerStrategy(3, zero=3)),
+        (LayerStrategy(2, strided=True, zero=3, zero_group=8), LayerStrategy(6)),
+    ],
+)
+def test_no_other_degree_spreads_the_layers_groups_over_hosts(layer, vocabulary):
+    mesh = abstract_mesh(Strategy(48, (layer,), vocabulary, 48, 1, (1,)))
+    layout, hosts = layout_of(layer, mesh), np.arange(48).reshape(mesh.axis_sizes) // 8
+    axes = layout.of_weights.data + (() if layer.strided else layout.tensor)
+    assert not np.ptp(groups_over(hosts, mesh, axes), axis=1).any()
+
+
 def test_tensor_context_and_zero_groups_nest_as_runs_of_adjacent_ranks():
     for tensor, context, data in itertools.product([1, 2, 3], [1, 2, 3, 16], [1, 6, 8, 30]):
         devices = tensor * context * data

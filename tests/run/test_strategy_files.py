@@ -136,20 +136,21 @@ def test_a_file_may_leave_the_context_method_open(load):
         ({"vsp": 1}, (1, "ring", 2, 1), "context degree, 1, and not the file's 2"),
     ],
 )
-def test_galvatrons_ring_and_ulysses_are_read_and_written(load, tmp_path, caplog, more, expected, warning):
+def test_galvatrons_ring_and_ulysses_are_read_and_the_ring_is_written(load, tmp_path, caplog, more, expected, warning):
     strategy = load(GALVATRON | {"tp_sizes_enc": "2,2,2,2", "vtp": 2} | more)[1]
     (tensor,) = {layer.tensor for layer in strategy.layers}
     assert (strategy.context, strategy.context_method, tensor, strategy.vocabulary.tensor) == expected
     assert warning in caplog.text if warning else not caplog.messages
-    write_galvatron_strategy(strategy, tmp_path / "s.json")
-    assert load()[1] == strategy
+    if strategy.context_method == "ring":
+        write_galvatron_strategy(strategy, tmp_path / "s.json")
+        assert load()[1] == strategy
 
 
 def test_flags_give_galvatrons_file_a_context_degree_and_zero_groups(load, tmp_path):
     strategy = load(GALVATRON, parallel__context=2, parallel__context_method="ring", parallel__zero_group=2)[1]
     assert (strategy.context, strategy.context_method) == (2, "ring")
     assert {layer.zero_group for layer in (*strategy.layers, strategy.vocabulary)} == {2}
-    with pytest.raises(UserError, match="can't state an all-to-all beside tensor parallelism, ZeRO groups"):
+    with pytest.raises(UserError, match="can't state context parallelism but by a ring, ZeRO groups"):
         write_galvatron_strategy(dataclasses.replace(strategy, context_method="all_to_all"), tmp_path / "out.json")
 
 

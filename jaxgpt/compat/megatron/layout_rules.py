@@ -48,8 +48,8 @@ def _divide(draft: Draft, counts: list[int], source: str) -> None:
         return
     draft.values.pop("parallel.virtual_stages", None)
     draft.warnings.append(
-        f"Under {source}, a chunk has no layer, and here each needs one. So each stage takes one even share of the "
-        "layers; the numbers trained are the same."
+        f"Under {source}, a chunk has no layer, and here each needs one. So each stage takes one chunk, of the "
+        "default length; the numbers trained are the same."
     )
 
 
@@ -94,7 +94,12 @@ def fsdp(draft: Draft) -> None:
 
 def zero_groups(draft: Draft) -> None:
     name = "--num-distributed-optimizer-instances"
-    if not draft["parallel.zero"] or draft["parallel.strategy"] or draft.unread.get(name, 1) == 1:
+    if draft.unread.get(name, 1) == 1:
+        return
+    if draft["parallel.strategy"]:
+        draft.warnings.append(f"{name} {draft.take(name)} is left out beside a strategy. Set parallel.zero_group.")
+        return
+    if not draft["parallel.zero"]:
         return
     instances, replicas = draft.take(name), draft.replicas * draft["parallel.context"]
     outer = {"--outer-dp-sharding-strategy": "no_shard", "--enable-full-sharding-in-hsdp": False}

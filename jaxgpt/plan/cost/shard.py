@@ -50,7 +50,7 @@ class ContextGroup(NamedTuple):
 
     @classmethod
     def around(cls, degree: int, method: str, layers: Iterable[LayerStrategy]) -> "ContextGroup":
-        """The mesh puts it outside the adjacent tensor groups of all these."""
+        """The mesh puts it outside the adjacent tensor groups of all these layers."""
         inside = math.lcm(*(layer.tensor for layer in layers if not layer.strided))
         return cls(degree, method, inside) if degree > 1 else NO_CONTEXT
 

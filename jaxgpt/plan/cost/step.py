@@ -75,7 +75,7 @@ class Step:
     @classmethod
     def of(cls, cost_model: CostModel, strategy: Strategy) -> "Step":
         outline = GlobalStrategy(*(getattr(strategy, name) for name in GlobalStrategy._fields))
-        layers = {*strategy.layers, strategy.vocabulary}
+        layers = set(strategy.layers)
         return cls(cost_model, outline, ContextGroup.around(strategy.context, strategy.context_method, layers))
 
     def strategy(self, places: Sequence[LayerStrategy], vocabulary: LayerStrategy) -> Strategy:

@@ -31,10 +31,10 @@ WITHOUT: dict[str, dict[str, Sequence]] = {
 }
 GALVATRON_FORMAT: dict[str, Sequence] = {
     **WITHOUT["sequence"],
-    **WITHOUT["context"],
     **WITHOUT["zero_group"],
     **WITHOUT["interleaving"],
     **WITHOUT["domino"],
+    "context_method": ("ring",),
     "recompute": ("none", "full"),
     "vocab_strided": (False,),
 }

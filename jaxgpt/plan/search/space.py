@@ -95,6 +95,8 @@ class Space:
         """
         degrees = [tensor for tensor in tensor_degrees(model, devices) if tensor in self.tensor]
         outer = [tensor for tensor in divisors(devices) if tensor in self.vocab_tensor]
+        # The mesh may spread any other over more hosts than it is priced for.
+        outer = [t for t in outer if t in degrees or per_host % t == 0 or t % per_host == 0] or outer
         if 1 in self.context:
             yield self._choices(model, devices, per_host, NO_CONTEXT, degrees, outer)
         strides = {"strided": sorted(self.strided)[:1], "vocab_strided": sorted(self.vocab_strided)[:1]}
@@ -106,7 +108,7 @@ class Space:
                 for vocabulary in [tensor] if tensor in outer else outer:
                     if devices // degree % math.lcm(tensor, vocabulary) == 0:
                         found = alike._choices(model, devices, per_host, ContextGroup(degree), [tensor], [vocabulary])
-                        context = ContextGroup.around(degree, method, found.layers[:1] + found.vocabularies[:1])
+                        context = ContextGroup.around(degree, method, found.layers[:1])
                         yield found._replace(context=context)
 
     def takes(self, rows: int, data: int, pieces: int) -> bool:
