@@ -73,6 +73,8 @@ PRECISIONS = {
 }
 # Of the loss, and of each parameter's gradient, relative to its norm.
 TOLERANCES = {"fp32": (1e-5, 1e-4), "bf16": (2e-3, 5e-2), "fp16": (3e-4, 1e-2), "fp8": (1e-2, 0.3)}
+# fp8's own error differs twofold between these models. So a GPU's gradients are held to this times a CPU's in fp8.
+FP8_MARGIN = 1.2
 
 
 class Outcome(NamedTuple):
@@ -101,8 +103,8 @@ def differences(found: Outcome, reference: Outcome) -> tuple[float, float]:
     return abs(found.loss / reference.loss - 1), float(np.max(jax.tree.leaves(gaps)))
 
 
-def is_within(gaps: tuple[float, float], precision: str) -> bool:
-    return all(gap <= tolerance for gap, tolerance in zip(gaps, TOLERANCES[precision], strict=True))
+def is_within(gaps: tuple[float, float], limits: tuple[float, float]) -> bool:
+    return all(gap <= limit for gap, limit in zip(gaps, limits, strict=True))
 
 
 def check(name: str, bench: Bench) -> list[Row]:
@@ -120,9 +122,13 @@ def check(name: str, bench: Bench) -> list[Row]:
             kernel = choose_attention(own, bench.capability).kernel.name
         found = compute(own, bench.device, reference.weights)
         loss, gradient = gaps = differences(found, reference)
-        passed = is_within(gaps, precision) and found.kernel == kernel
+        limits = TOLERANCES[precision]
+        if precision == "fp8" and not bench.rehearsal:
+            on_cpu = compute(own, jax.devices("cpu")[0], reference.weights)
+            limits = limits[0], round(FP8_MARGIN * differences(on_cpu, reference)[1], 3)
+        passed = is_within(gaps, limits) and found.kernel == kernel
         text = f"{name:<12}{precision:<6}{found.kernel:<11}loss within {loss:.1e}, gradients within {gradient:.1e}"
-        rows.append(Row(passed, text if passed else f"{text}; it needs {kernel}, within {TOLERANCES[precision]}"))
+        rows.append(Row(passed, text if passed else f"{text}; it needs {kernel}, within {limits}"))
     return rows
 
 

@@ -103,7 +103,7 @@ def test_the_numerics_check_sees_a_mask_that_is_ignored(script):
     reference = numerics.compute(masked, cpu)
     wrong = numerics.compute(masked.override({"data.reset_attention_mask": False}), cpu, reference.weights)
     assert numerics.differences(wrong, reference)[1] > 5 * numerics.TOLERANCES["bf16"][1]
-    assert not numerics.is_within((0.0, math.nan), "bf16")
+    assert not numerics.is_within((0.0, math.nan), numerics.TOLERANCES["bf16"])
 
 
 @pytest.mark.peer

@@ -150,7 +150,7 @@ def test_when_nothing_fits_the_memory_and_the_gpus_that_it_names_do(plan, refusa
         ("--config.parallel.zero=1 --format galvatron", "--format galvatron and the other flags"),
         ("--config.parallel.context=3", "context degree must divide"),
         ("--config.parallel.context=8 --config.parallel.context_method=all_to_all", "a tensor rank's heads"),
-        ("--config.parallel.context=2 --format galvatron", "no choice of `context`"),
+        ("--config.parallel.context_method=all_to_all --format galvatron", "no choice of `context_method`"),
         ("--config.parallel.zero_group=3", "zero_group=3 must divide"),
         ("--config.parallel.zero_group=2 --config.parallel.zero=0", "groups what ZeRO splits"),
         ("--config.parallel.stage_layers=3,3", "add up to"),
