@@ -87,7 +87,6 @@ def _idle_seconds(kernels: list[Kernel], strategy: Strategy) -> float:
     if strategy.masks_layers:
         return head * (stages - 1)
     one_layer = layers * stages / sum(counts)  # for all micro-batches
-    # Where outputs wait for the head, it shares its tick with backward passes alone.
-    room = one_layer * (max(counts) - counts[-1]) * (2 / 3 if table.waiting_outputs else 1)
+    room = one_layer * table.head_room(counts)
     longest = one_layer * max(counts) * strategy.virtual_stages / (1 - table.idle_share())
     return longest + max(head * stages - room, 0) - layers - head

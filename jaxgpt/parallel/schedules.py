@@ -6,6 +6,7 @@ backward. Its output moves to the next stage and its gradient to the one before,
 
 import abc
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +69,11 @@ class Timetable(abc.ABC):
     def idle_share(self, forward_cost: float = 1.0, backward_cost: float = 2.0) -> float:
         busy = self._work(forward_cost, backward_cost).sum(axis=0).mean()
         return float(1 - busy / self.duration(forward_cost, backward_cost))
+
+    def head_room(self, stage_layers: Sequence[int]) -> float:
+        """How many layers' time the head gets for free, while the other stages run those that the last chunk lacks."""
+        # Where outputs wait for the head, it shares its tick with backward passes alone.
+        return (max(stage_layers) - stage_layers[-1]) * (2 / 3 if self.waiting_outputs else 1)
 
     def ideal_idle_share(self) -> float:
         """The bubble of Megatron's schedules, which run free of lock step."""

@@ -158,11 +158,9 @@ def balanced_stage_layers(layers: int, table: Timetable, head: float, period: in
     memory, so they have to save a few percent.
     """
     chunks, periods = table.depth, -(-layers // period)
-    # Where outputs wait for the head, it shares its tick only with backward passes.
-    hidden_by_layer = 2 / 3 if table.waiting_outputs else 1
 
     def duration(counts: tuple[int, ...]) -> float:
-        exposed = max(head - (max(counts) - counts[-1]) * hidden_by_layer, 0)
+        exposed = max(head - table.head_room(counts), 0)
         return table.forward_ticks * max(counts) + table.micro_batches * exposed
 
     def with_last(last: int) -> tuple[int, ...]:

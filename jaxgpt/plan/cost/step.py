@@ -104,12 +104,7 @@ class Step:
         outline, whole = self.outline, vocabulary.each_micro_batch
         if outline.pipeline == 1:
             return outline.micro_batches * whole + vocabulary.each_step
-        # The head runs for free while the other stages work through the layers that the last one lacks.
-        spare = (
-            (self.places - outline.stage_layers[-1])
-            * self.quickest_layer
-            * (2 / 3 if self.table.waiting_outputs else 1)
-        )
+        spare = self.table.head_room(outline.stage_layers) * self.quickest_layer
         # A ring makes all stages wait for each other in every layer, so nothing runs for free.
         longest = whole if self.masks_layers else np.maximum(vocabulary.embedding, whole - vocabulary.embedding - spare)
         return outline.micro_batches * self._waiting(longest, whole / outline.pipeline) + vocabulary.each_step
