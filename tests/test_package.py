@@ -22,7 +22,7 @@ def run(*words, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_install_trains_resumes_plans_and_exports(source, tmp_path):
     pip, site, requirement = (sys.executable, "-m", "pip"), tmp_path / "site", f"git+{ROOT.as_uri()}"
     if source == "wheel":

@@ -43,10 +43,6 @@ class WhileLoop:
     trips: int | None
     """None where only the run knows, as for the layers of a pipeline whose chunks have many lengths."""
 
-    @property
-    def over_layers(self) -> bool:
-        return is_layer_scope(self.name)
-
     def __str__(self) -> str:
         return self.name if self.trips is None else f"{self.name} x{self.trips}"
 

@@ -36,7 +36,7 @@ def fail(rank, failure):
         return [finish(process) for process in processes]
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.long), 1])
 def test_an_exception_in_one_rank_ends_both(rank):
     failed, other = fail(rank, "raise ValueError('bad disk')")
     assert (failed.returncode, other.returncode != 0) == (1, True)

@@ -107,6 +107,7 @@ def test_it_trains_with_only_its_sizes_cut_down(megatron, tmp_path):
     assert set(tmp_path.iterdir()) == before
 
 
+@pytest.mark.long
 def test_a_oneflow_script_needs_no_tokenizer_resumes_and_is_scored(megatron, tmp_path):
     line = f"{SMALL} {NO_DROPOUT} --dataset cats_text_document --vocab-size 270 --num-gpus-per-node 8 --train-iters 3"
     line += " --micro-batch-size 1 --num-accumulation-steps 2 --learning-rate 1e-2 --save-init"
@@ -124,6 +125,7 @@ def test_a_oneflow_script_needs_no_tokenizer_resumes_and_is_scored(megatron, tmp
     assert re.match(r"LAMBADA, strict: \d of 2 correct", megatron(f"{line} {task} --load out").out)
 
 
+@pytest.mark.long
 def test_a_galvatron_script_profiles_its_step(megatron, tmp_path):
     sizes = "--model_size gpt-1.5b --set_model_config_manually 1 --vocab_size 64 --dropout_prob 0 --pp_deg 1"
     profile = "--profile 1 --profile_forward 1 --profile_type reserved --save_profiled_memory 1"

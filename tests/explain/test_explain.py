@@ -15,6 +15,7 @@ from jaxgpt.config import load_config
 from jaxgpt.explain.inspection import inspect_step
 from jaxgpt.explain.memory import memory_limit
 from jaxgpt.explain.output import as_json, as_text, schedule_picture
+from jaxgpt.explain.structure import is_layer_scope
 from jaxgpt.kernels.blockwise import block_size
 from jaxgpt.parallel.schedules import timetable
 from jaxgpt.parallel.strategy import LayerStrategy, Strategy
@@ -44,7 +45,7 @@ def test_an_uneven_pipeline_executes_the_models_flops(piped):
 @pytest.mark.smoke
 def test_collectives_are_placed_on_their_axes_and_in_their_loops(piped):
     collectives = piped.program.collectives
-    in_layers = [each for each in collectives if any(loop.over_layers for loop in each.loops)]
+    in_layers = [each for each in collectives if any(is_layer_scope(loop.name) for loop in each.loops)]
     activation = 1 * 16 * 32 * 4
     assert [(each.kind, each.axes, each.bytes, each.runs) for each in in_layers] == [
         ("all-reduce", ("tensor",), activation, 4 * 3 / 2)

@@ -77,6 +77,7 @@ LAYOUTS = {
 
 
 LONG = (
+    "gated-tensor",
     "gated-sequence",
     "gated-pipeline",
     "gated-zero3",
@@ -155,7 +156,8 @@ def test_a_block_gets_each_parameter_in_the_type_that_it_declares(own_registry):
     assert seen == {"router": jnp.float32, "matrix": jnp.bfloat16, "shift": jnp.bfloat16, "gain": jnp.float32}
 
 
-@pytest.mark.parametrize("honest", [pytest.param(True, marks=pytest.mark.long), False])
+@pytest.mark.long
+@pytest.mark.parametrize("honest", [True, False])
 def test_check_loss_names_a_gain_whose_gradient_is_not_declared_partial(honest):
     config = small_config(model__attention="local", local__honest=honest, parallel__tensor=2, model__num_layers=1)
     check = check_loss(config, strategy_from_config(config, 8), [random_tokens(config)], EOD)
@@ -228,6 +230,7 @@ def test_the_planner_lays_out_whole_periods_that_the_trainer_takes():
 
 
 @pytest.mark.h100
+@pytest.mark.long
 def test_the_planners_memory_for_the_example_is_within_a_tenth_of_the_compilers():
     flags = {
         "model__block": "gated",

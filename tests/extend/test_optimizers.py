@@ -21,7 +21,7 @@ SETTINGS = {"model__num_layers": 3, "model__bias": False, "optimizer__warmup_ite
 UNEVEN = {"parallel__pipeline": 2, "parallel__tensor": 2, "parallel__zero": 3}
 
 
-@pytest.mark.parametrize("name", ["lion", "factored"])
+@pytest.mark.parametrize("name", [pytest.param("lion", marks=pytest.mark.long), "factored"])
 def test_steps_under_a_padded_layout_are_optaxs_on_the_logical_weights(name):
     trainer = make_trainer(small_config(optimizer__name=name, **SETTINGS | UNEVEN), 8)
     weights, declared = random_weights(trainer), trainer.storage.gpt.declarations

@@ -161,6 +161,7 @@ def test_a_script_trains_and_loads_its_own_block(train, unbroken, tmp_path):
 
 
 @pytest.mark.cluster
+@pytest.mark.long
 def test_every_example_runs_in_two_processes_under_the_launch_script(train, unbroken, tmp_path):
     words = [
         *train.flags(train__callbacks="stop_at", stop_at__loss=100, **OWN),

@@ -95,6 +95,7 @@ def test_each_branch_of_a_pipelines_pass_runs_as_often_as_chunks_have_its_length
     assert step.time.by_kind["idle pipeline stages"] == pytest.approx(layers * (16 / 12 * 19 / 16 - 1), rel=0.05)
 
 
+@pytest.mark.long
 def test_domino_hides_the_tensor_collectives():
     shape = {"model__hidden_size": 2048, "model__num_attention_heads": 16, "train__micro_batch_size": 8}
     program = compiled("h100:8", parallel__tensor=8, parallel__domino=2, model__num_layers=2, **shape).program
@@ -115,7 +116,6 @@ def test_flash_attention_runs_once_each_way_under_tensor_data_and_pipeline_paral
     assert "1280,1280]" not in step.text
 
 
-@pytest.mark.smoke
 def test_unrolled_zero3_in_fp8_gathers_a_layer_at_a_time():
     shape = {"model__hidden_size": 4096, "model__num_attention_heads": 32, "model__num_layers": 4}
     shape["optimizer__name"] = "muon"

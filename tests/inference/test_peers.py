@@ -51,7 +51,11 @@ def relative_error(found, expected):
 
 @pytest.mark.parametrize(
     ("name", "tensor"),
-    [(GPT2, 2), pytest.param("HuggingFaceTB/SmolLM2-135M", 3, marks=pytest.mark.long), ("EleutherAI/pythia-70m", 2)],
+    [
+        (GPT2, 2),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", 3, marks=pytest.mark.long),
+        pytest.param("EleutherAI/pythia-70m", 2, marks=pytest.mark.long),
+    ],
 )
 def test_published_models_give_the_same_logits_and_greedy_text(name, tensor):
     model, (theirs, tokenizer) = open_model(name), in_transformers(name)

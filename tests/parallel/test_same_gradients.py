@@ -70,8 +70,7 @@ CASES = [
     case("unrolled-interleaved", "gpt2", 4, steps=2, pipeline=2, virtual_stages=2, zero=2, unroll=True),
     case("per-layer", "llama", 8, steps=2, strategy=EVERY_LAYER_DIFFERENT),
     case("per-layer-pipeline", "gpt2", 8, steps=3, pipeline=2, strategy=MIXED_STAGES),
-    case("3d", "gemma", 8, steps=3, pipeline=2, tensor=2, zero=3, sequence=True, recompute="selective"),
-    case("context2-ring", "olmo", 4, context=2, context_method="ring", tensor=2, sequence=True, zero=3, domino=2),
+    case("context2-ring", "llama", 4, context=2, context_method="ring", tensor=2, sequence=True, zero=3, domino=2),
     case("context3-ring", "gemma", 6, steps=2, context=3, zero=2, zero_group=3, unroll=True),
     case("context4-all-to-all", "gpt2", 8, context=4, zero=3, zero_group=2, recompute="full"),
     case("context2-all-to-all-3d", "llama", 8, steps=3, context=2, tensor=2, pipeline=2, sequence=True, zero=1),
@@ -89,6 +88,8 @@ EACH_LAYOUT = {
     "gpipe": (3, {"steps": 3, "pipeline": 3, "schedule": "gpipe"}),
     "everything": (8, {"steps": 4, "pipeline": 2, "tensor": 2, "zero": 2, "sequence": True, "domino": 3}),
     "per-layer": (8, {"steps": 2, "strategy": EVERY_LAYER_DIFFERENT}),
+    "3d": (8, {"steps": 3, "pipeline": 2, "tensor": 2, "zero": 3, "sequence": True, "recompute": "selective"}),
+    "ring-domino": (4, {"context": 2, "context_method": "ring", "tensor": 2, "sequence": True, "zero": 3, "domino": 2}),
     "ring": (8, {"steps": 2, "context": 2, "context_method": "ring", "tensor": 2, "sequence": True, "zero": 2}),
     "all-to-all": (6, {"context": 3, "context_method": "all_to_all", "zero": 3, "zero_group": 2}),
 }
@@ -141,7 +142,7 @@ def test_evaluation_under_a_pipeline_matches_one_device():
     np.testing.assert_allclose(evaluate(8, train__accumulation_steps=3, **layout), evaluate(1), rtol=1e-6)
 
 
-@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("stages", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_a_ramping_batch_equals_a_smaller_one(stages):
     def run(rows, devices, **settings):
         config = small_config(**GPT2 | {"model__num_layers": 2, "train__global_batch_size": rows} | settings)

@@ -209,6 +209,7 @@ def test_auto_trains_the_plan_that_plan_compiles(tmp_path, capsys):
 
 
 @pytest.mark.h100
+@pytest.mark.long
 def test_a_plan_under_a_tight_budget_fits_when_compiled(capsys):
     flags = ["--config=gpt3_1_3b", "--target=h100:2x8", "--memory-gb=16", "--max-runs=1", "--json"]
     assert main(["plan", *flags, "--config.compiler.unroll_layers=false"]) == 0

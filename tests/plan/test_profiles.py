@@ -62,6 +62,7 @@ def test_a_change_of_the_machines_speed_does_not_reorder_cases():
     assert without_drift([[3.0], [1.0], [2.0]]) == [2.0]
 
 
+@pytest.mark.long
 def test_two_processes_measure_together_and_plan_alike(tmp_path):
     path, port = tmp_path / "hardware.json", free_port()
     script = (

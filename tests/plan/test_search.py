@@ -216,7 +216,7 @@ def test_a_plan_that_compiles_too_large_gives_way_to_one_that_fits(flat):
     assert outcome.rejected[0][0].step_seconds < outcome.plans[0].step_seconds
 
 
-@pytest.mark.parametrize("excess", [1.0001, 50])
+@pytest.mark.parametrize("excess", [1.0001, pytest.param(50, marks=pytest.mark.long)])
 def test_no_plan_is_returned_when_the_compiler_refuses_all(flat, excess):
     with pytest.raises(UserError, match=r"No plan fits in 4\.00 GiB"):
         choose_plan(*flat, 4 * GIB, lambda _: int(excess * 4 * GIB))

@@ -93,6 +93,7 @@ def test_advice_finds_the_odd_head_size_of_gpt3_2_7b_and_its_cure(sizing):
         assert again["parameters"] == other["parameters"] == pytest.approx(advice["parameters"], rel=0.05)
 
 
+@pytest.mark.long
 def test_advice_on_tensor_degree_swiglu_and_waves(sizing):
     assert "heads divide by the tensor degree" in broken(sizing("advice", "--config=gpt2_1558m", "--tensor=2"))
     assert "MLP width / tensor" in broken(sizing("advice", "--config=llama_7b", "--tensor=8"))

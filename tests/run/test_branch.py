@@ -46,6 +46,7 @@ def rows_of(output):
     return [json.loads(line) for line in output.splitlines()]
 
 
+@pytest.mark.long
 def test_three_changes_of_mix_with_kills_and_a_new_layout_repeat_nothing(train, command, branch, tmp_path):
     workdir, trained, settings = tmp_path / "run", [], {"model__vocab_size": 4500, "data__split": "100,0,0"}
     settings |= {"train__iters": None, "train__tokens": 2944, "checkpoint__interval": 2, "train__eval_iters": 0}
@@ -111,6 +112,7 @@ def test_a_cool_down_from_a_cosine_begins_at_the_rate_that_it_had(unbroken, bran
     assert column(cooled, "lr") == pytest.approx([rate, 0.75 * rate, 0.5 * rate, 0.25 * rate], rel=1e-6)
 
 
+@pytest.mark.long
 def test_a_longer_context_keeps_the_optimizer_the_tokens_and_the_schedule(train, branch, command, tmp_path):
     settings = {"model__position_embedding_type": "rope", "train__global_batch_size": 16} | FIXED
     parent = train(tmp_path / "short", **settings)

@@ -11,6 +11,7 @@ from tests.run.runs import assert_same_state, column, rewound
 from tests.support import small_config
 
 
+@pytest.mark.long
 def test_a_layout_moves_the_gradients_less_than_fp8_itself_does():
     def gradients(devices, **settings):
         config = small_config(**LLAMA | {"model__num_layers": 2} | settings)

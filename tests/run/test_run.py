@@ -318,6 +318,7 @@ def test_check_loss_gets_the_first_batches_and_sets_the_status(train, unbroken, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.long
 def test_a_restart_finds_its_one_step_in_the_compilation_cache(train, tmp_path):
     def run(step):
         environment = os.environ | {

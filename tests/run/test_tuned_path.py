@@ -27,6 +27,7 @@ def settings(training):
     return training.SETTINGS | SMALLER | {"compiler.unroll_layers": True}
 
 
+@pytest.mark.long
 def test_shakespeare_trains_saves_and_resumes_to_the_loss_of_the_plain_path(
     training, settings, shared, tmp_path, monkeypatch
 ):
