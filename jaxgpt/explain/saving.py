@@ -10,11 +10,11 @@ from jaxgpt.train.step_memory import shard_bytes
 
 
 def saving_bytes(config: Config, strategy: Strategy) -> int:
-    """The state, the copy, and twice the stored share of the largest array that is being copied."""
+    """The state, the copy, and twice what a device holds of the largest array while that is being copied."""
     if not config.checkpoint.save:
         return 0
     storage = Storage(Gpt(config.model), strategy, abstract_mesh(strategy))
     trees = storage.logical, ShardedOptimizer(config, storage).state
     copies = [copy for tree in trees for copy in tree.copies()]
-    largest = max((shard_bytes(pieces) for _, pieces in copies), default=0)
+    largest = max((halfway for _, halfway in copies), default=0)
     return shard_bytes([tree.stored for tree in trees] + [logical for logical, _ in copies]) + 2 * largest

@@ -66,8 +66,7 @@ class LogicalParameter:
     @functools.cached_property
     def padded(self) -> "LogicalParameter":
         """The same with padding, if without it several devices would each make the same copy of a matrix."""
-        devices = math.prod(self._mesh.shape[axis] for axes in self._axes for axis in axes)
-        if self.is_stored_as_is or devices == self._mesh.size or len(self._pieces[0].shape) < 2:
+        if self.is_stored_as_is or self._devices(*self._axes) == self._mesh.size or len(self._pieces[0].shape) < 2:
             return self
         return LogicalParameter(self.abstract.shape, self._pieces, self._numbers, self._mesh, pads=True)
 
@@ -77,6 +76,17 @@ class LogicalParameter:
     def cut(self, logical: jax.Array) -> list[jax.Array]:
         return [logical] if self.is_stored_as_is else self._cut(logical)
 
+    def working_values(self, arrays: Sequence[jax.ShapeDtypeStruct]) -> int:
+        """How many values a device holds of the stored arrays halfway through a join or a cut."""
+        total = 0
+        for piece, array in zip(self._pieces, arrays, strict=True):
+            size = math.prod(size + max(more, 0) for size, more in zip(array.shape, self._growth(piece), strict=True))
+            total += size // min(self._devices(*self._halfway(piece)), self._devices(*_axes_of(piece)))
+        return total
+
+    def _devices(self, *splits: Axes) -> int:
+        return math.prod(self._mesh.shape[axis] for axes in splits for axis in axes)
+
     def _spread(self) -> list[Axes]:
         """Split the copy over every axis that divides it, but not by layer, so that reordering layers is local."""
         stored, whole = _axes_of(self._pieces[0]), self._must_be_whole(self._pieces[0])
@@ -85,16 +95,14 @@ class LogicalParameter:
         freed = [axis for dimension in sorted(whole, reverse=True) for axis in reversed(stored[dimension])]
         for axis in (*freed, *(axis for axis in self._mesh.axis_names if not any(axis in kept for kept in stored))):
             parts = {
-                dimension: math.prod(self._mesh.shape[a] for a in (*axes[dimension], axis))
+                dimension: self._devices(axes[dimension], (axis,))
                 for dimension in sorted(set(range(len(axes))) - whole)
             }
             if even := [dimension for dimension, count in parts.items() if self._shape[dimension] % count == 0]:
                 axes[even[0]] += (axis,)
             elif self._pads:
                 # A dimension is gathered before it grows, so the one that is split least does.
-                grown = max(
-                    parts, key=lambda dimension: (not stored[dimension], self._shape[dimension] / parts[dimension])
-                )
+                grown = min(parts, key=lambda each: (self._devices(stored[each]), parts[each] / self._shape[each]))
                 self._shape[grown] += -self._shape[grown] % parts[grown]
                 axes[grown] = (axis, *axes[grown])
         return axes
@@ -162,11 +170,15 @@ class LogicalTree:
     def abstract(self, padded: bool = False) -> Tree:
         return nest({name: self._abstract(name, padded) for name in self._shapes})
 
-    def copies(self) -> list[tuple[jax.ShapeDtypeStruct, list[jax.ShapeDtypeStruct]]]:
-        """The arrays that `join` has to make for a checkpoint, which may be padded, each with its pieces."""
-        leaves = named_leaves(self.stored)
-        copied = {name: names for name, (each, names) in self.sources.items() if not each.padded.is_stored_as_is}
-        return [(held(self._abstract(name, True)), [leaves[each] for each in names]) for name, names in copied.items()]
+    def copies(self) -> list[tuple[jax.ShapeDtypeStruct, int]]:
+        """The arrays that `join` makes for a checkpoint, which may be padded, each with a device's bytes halfway."""
+        leaves, copies = named_leaves(self.stored), []
+        for name, (parameter, names) in self.sources.items():
+            if not parameter.padded.is_stored_as_is:
+                copy = held(self._abstract(name, True))
+                values = parameter.padded.working_values([leaves[each] for each in names])
+                copies.append((copy, values * copy.dtype.itemsize))
+        return copies
 
     def join(self, stored: Tree, padded: bool = False) -> Tree:
         """An array that is already stored in its logical form is returned as it is, with no copy."""
