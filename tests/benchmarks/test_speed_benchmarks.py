@@ -107,6 +107,7 @@ def test_the_numerics_check_sees_a_mask_that_is_ignored(script):
 
 
 @pytest.mark.peer
+@pytest.mark.long
 def test_the_numerics_check_fails_when_the_kernel_has_fallen_back(script, monkeypatch):
     import jax
 

@@ -45,7 +45,7 @@ def test_an_exception_in_one_rank_ends_both(rank):
     assert "failed in 'step 5': ValueError: bad disk" in other.stderr
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_a_killed_rank_ends_the_other_with_its_stack(rank):
     _, other = fail(rank, "time.sleep(1); os.kill(os.getpid(), signal.SIGKILL)")
     assert other.returncode != 0

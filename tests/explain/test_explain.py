@@ -188,6 +188,7 @@ def test_without_the_cuda_packages_it_says_what_to_install(monkeypatch, capsys):
 
 
 @pytest.mark.h100
+@pytest.mark.long
 def test_a_cluster_is_explained_quietly_with_no_gpu(tmp_path):
     shape = {"model__hidden_size": 256, "model__seq_length": 128, "train__precision": "bf16", "parallel__tensor": 2}
     words = ["explain", "--target=h100:2x2", "--json", *small_flags(**shape, **PLAIN)]

@@ -85,6 +85,7 @@ LONG = (
     "gated-context",
     "pattern-sequence",
     "pattern-ring",
+    "pattern-pipeline",
 )
 
 

@@ -74,6 +74,7 @@ def test_a_resume_as_something_else_is_refused(train, unbroken, tmp_path, capsys
     assert json.loads((workdir / "config.json").read_text())["gated"]["rank"] == 3
 
 
+@pytest.mark.long
 def test_fine_tuning_takes_the_blocks_options_and_another_optimizer(train, unbroken, tmp_path):
     tuned = train(tmp_path, checkpoint__init_from=unbroken, gated__penalty=0, train__iters=1, train__eval_iters=0)
     assert (

@@ -72,6 +72,7 @@ def test_a_tensor_parallel_layer_has_two_all_reduces_each_way():
     assert found == [("all-reduce", ("tensor",), f"layers_0-11{way}") for way in ("", "", "_backward", "_backward")]
 
 
+@pytest.mark.long
 def test_no_collective_across_stages_sits_in_a_conditional_or_a_loop_over_layers():
     settings = {"parallel__pipeline": 2, "parallel__virtual_stages": 2, "parallel__tensor": 2, "parallel__zero": 2}
     step = compiled("h100:8", train__precision="fp16", model__bias=False, **settings)

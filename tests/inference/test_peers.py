@@ -144,7 +144,7 @@ def test_sentencepiece_loads_in_transformers_with_the_same_ids(tmp_path, sentenc
     assert (theirs.encode(text), theirs.eos_token_id) == ([1, *ours.encode(text)], ours.eod)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", [pytest.param("gpt2", marks=pytest.mark.long), "llama"])
 def test_twenty_steps_match_pytorchs_adamw(folder, kind):
     import torch
 

@@ -109,7 +109,9 @@ def test_the_tolerance_would_catch_a_mask_that_is_off_by_one(mistake):
 
 @pytest.mark.h100
 @pytest.mark.smoke
-@pytest.mark.parametrize(("size", "precision"), [(64, "bf16"), (72, "fp16"), (LARGEST_HEAD, "bf16")])
+@pytest.mark.parametrize(
+    ("size", "precision"), [(64, "bf16"), (72, "fp16"), pytest.param(LARGEST_HEAD, "bf16", marks=pytest.mark.long)]
+)
 def test_the_kernels_compile_for_an_h100_with_names_and_queries_first(size, precision):
     spec, arrays = problem(**EVERYTHING, length=4 * BLOCK, size=size, precision=precision)
     mesh, whole = Mesh(np.array(Target.parse("h100").devices()), ("data",)), PartitionSpec()

@@ -131,6 +131,7 @@ def test_the_time_factor_scales_the_prediction(plan):
     assert doubled["predicted_step_seconds"] == pytest.approx(2 * plain["predicted_step_seconds"])
 
 
+@pytest.mark.long
 def test_when_nothing_fits_the_memory_and_the_gpus_that_it_names_do(plan, refusal):
     base = ["--config=gpt3_6_7b", "--without", "pipeline", "strided", "domino", "--config.train.global_batch_size=64"]
     message = refusal(*base, "--target=h100:2", "--memory-gb=20", "--no-compile")

@@ -81,6 +81,7 @@ def broken(advice):
     return [check["rule"].split(" is ")[0] for check in advice["checks"] if not check["passed"]]
 
 
+@pytest.mark.long
 def test_advice_finds_the_odd_head_size_of_gpt3_2_7b_and_its_cure(sizing):
     advice = sizing("advice", "--config=gpt3_2_7b", "--micro-batch=4")
     assert broken(advice) == ["head size"]

@@ -174,7 +174,11 @@ def test_a_rollback_removes_a_planted_spike_whose_document_is_named(train, branc
     assert with_spike[step] > max(with_spike[step - 1], without[step], without[step + 1]) + 0.1
 
 
-@pytest.mark.parametrize("masks", [{}, {"data__reset_attention_mask": True, "data__eod_mask_loss": True}], ids=len)
+@pytest.mark.parametrize(
+    "masks",
+    [pytest.param({}, marks=pytest.mark.long), {"data__reset_attention_mask": True, "data__eod_mask_loss": True}],
+    ids=len,
+)
 def test_inspect_gives_the_loss_that_the_step_had(train, command, tmp_path, masks):
     (tmp_path / "a.jsonl").write_text(json_lines(f"text {number**3}" for number in range(99)))
     settings = {"model__hidden_dropout": 0, "train__iters": 2, "checkpoint__interval": 1, "train__eval_iters": 0}
@@ -192,6 +196,7 @@ def test_inspect_gives_the_loss_that_the_step_had(train, command, tmp_path, mask
         assert sum(parts) == pytest.approx(sample["tokens"] * sample["loss"])
 
 
+@pytest.mark.long
 def test_a_fixed_evaluation_reads_the_same_under_any_batch_layout_length_and_mix(train, trunk, tmp_path):
     other = shutil.copy(train.text, tmp_path / "other.txt")
     other.write_text(other.read_text().upper())

@@ -43,6 +43,7 @@ def test_shakespeare_trains_saves_and_resumes_to_the_loss_of_the_plain_path(
 
 
 @pytest.mark.h100
+@pytest.mark.long
 def test_the_same_step_compiles_for_an_h100(settings):
     config = load_config("tiny", settings)
     step = inspect_step(config, strategy_from_config(config, 1), Target.parse("h100"))
